@@ -1,0 +1,1 @@
+"""Replay, episodes, and one reader for each file format."""

@@ -1,0 +1,47 @@
+"""The errors that tfrl raises on purpose, and help with wording them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class Error(Exception):
+    """Base of every error that tfrl raises on purpose."""
+
+
+class ConfigError(Error, ValueError):
+    """A setting or an argument cannot be honoured."""
+
+
+class DataError(Error, ValueError):
+    """An observation, action, reward or data file is not what it should be."""
+
+
+class WorkerError(Error):
+    """An environment raised, or workers failed and could not be replaced."""
+
+
+class CheckpointError(Error):
+    """A checkpoint, run directory or export cannot be read or written."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or lists them if none is near."""
+    by_lower = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower()[:200], by_lower, n=1)
+    if nearest:
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    options = sorted(by_lower.values())
+    return f"Choose from: {', '.join(options[:40])}{', ...' if len(options) > 40 else ''}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"This needs {module}, which could not be imported ({error}). It comes with tfrl's "
+            f"{extra!r} extra: in a clone of tfrl, run `pip install '.[{extra}]'`."
+        ) from None
