@@ -1,0 +1,181 @@
+import json
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from tests.data import files
+from tfrl import ConfigError, DataError
+from tfrl.data import fitting
+from tfrl.data.episodes import Episodes
+from tfrl.data.summary import describe, summarize
+from tfrl.spaces import Layout
+
+
+def counting(size, **kwargs):
+    """Steps whose observation and reward are their row number."""
+    rows = np.arange(size, dtype=float)
+    return Episodes.from_arrays(rows[:, None], np.zeros(size, int), rows, **kwargs)
+
+
+def load(tmp_path, *logs):
+    """Loads one file for each log, which is a dict of columns. Rewards count the rows."""
+    count = 0
+    for index, log in enumerate(logs):
+        size = len(next(iter(log.values())))
+        rewards = list(range(count, count := count + size))
+        record = log | {"obs": [[0.5]] * size, "actions": [0] * size, "rewards": rewards}
+        files.write_lines(tmp_path / f"{index}.json", [record])
+    episodes = Episodes.load(tmp_path)
+    parts = np.split(episodes.rewards, episodes.ends[:-1])
+    return [part.tolist() for part in parts], episodes.finished.tolist()
+
+
+def test_a_change_of_id_ends_an_episode_on_its_last_row_alone():
+    episodes = counting(6, episode_ids=list("abbccc"), terminated=np.zeros(6))
+    assert episodes.truncated.tolist() == [1, 0, 1, 0, 0, 1]
+    assert not episodes.terminated.any()
+    assert episodes.returns.tolist() == [0, 3, 12]
+
+
+def test_where_flags_are_used_the_last_episode_needs_one():
+    episodes = counting(6, episode_ids=[1, 2, 2, 3, 3, 3], terminated=[1, 0, 0, 0, 0, 0])
+    assert episodes.finished.tolist() == [True, True, False]
+    assert summarize(episodes)["unfinished_steps"] == 3
+
+
+def test_interleaved_episodes_are_taken_apart(tmp_path):
+    log = {"eps_id": [5, 4, 5, 4, 6, 4], "dones": [0, 0, 1, 0, 0, 1]}
+    assert load(tmp_path, log) == ([[0, 2], [1, 3, 5], [4]], [True, True, False])
+
+
+def test_each_workers_file_may_stop_within_an_episode(tmp_path):
+    logs = [{"eps_id": ids, "dones": [1, 0]} for ids in ([1, 2], [3, 4])]
+    assert load(tmp_path, *logs) == ([[0], [1], [2], [3]], [True, False, True, False])
+
+
+def test_files_may_each_count_their_episodes_from_zero(tmp_path):
+    flagged = {"eps_id": [0, 1], "dones": [1, 0]}
+    assert load(tmp_path, flagged, flagged)[0] == [[0], [1], [2], [3]]
+    counted = {"eps_id": [0, 0, 1], "t": [0, 1, 0]}
+    assert load(tmp_path, counted, counted)[0] == [[0, 1], [2], [3, 4], [5]]
+    with pytest.raises(DataError, match=r"1\.json, row 0.*one episode or two"):
+        load(tmp_path, {"eps_id": [0, 1]}, {"eps_id": [0, 1]})
+
+
+def test_joining_files_without_ids_is_said_aloud(tmp_path):
+    with pytest.warns(UserWarning, match=r"0\.json stops within an episode"):
+        assert load(tmp_path, {"dones": [1, 0]}, {"dones": [1]})[0] == [[0], [1, 2]]
+
+
+def test_step_numbers_find_ends_and_shuffled_rows(tmp_path):
+    assert load(tmp_path, {"t": [0, 0, 1, 0]})[0] == [[0], [1, 2], [3]]
+    with pytest.raises(DataError, match="row 2: step 1 comes after step 2"):
+        load(tmp_path, {"eps_id": [1, 1, 1], "t": [0, 2, 1]})
+
+
+def test_a_log_with_no_ends_needs_episode_length():
+    with pytest.raises(DataError, match=r"no finished episode.*row 6.*episode_length"):
+        counting(7).require_finished()
+    episodes = counting(7, episode_length=3)
+    assert (episodes.returns.tolist(), episodes.ends.tolist()) == ([3, 12], [3, 6, 7])
+    assert counting(5, terminated=[1, 0, 0, 0, 0], episode_length=2).ends.tolist() == [1, 3, 5]
+    with pytest.raises(ConfigError, match="episode_length"):
+        counting(7, episode_length=0)
+
+
+def test_nested_spaces_and_unfinished_episodes_survive_saving(tmp_path):
+    obs = {"arm": (np.ones((5, 2)), np.arange(5)), "action_mask": np.ones((5, 3), bool)}
+    actions = {"grip": [0, 1, 2, 0, 1], "push": np.linspace(-1, 3, 10).reshape(5, 2)}
+    before = Episodes.from_arrays(obs, actions, np.ones(5), episode_length=2)
+    before.save(tmp_path / "new" / "a.npz")
+
+    after = Episodes.load([tmp_path / "new" / "a.npz"] * 2)
+
+    assert after.observation_space == before.observation_space
+    assert after.observation_space["action_mask"] == spaces.MultiBinary(3)
+    assert after.action_space["grip"] == spaces.Discrete(3)
+    assert after.action_space["push"].low[0] == -1
+    np.testing.assert_array_equal(after.actions["push"][5:], before.actions["push"])
+    assert after.ends.tolist() == [2, 4, 5, 7, 9, 10]
+    assert after.finished.tolist() == [True, True, False] * 2
+
+
+def test_a_long_column_keeps_its_order_when_whole_numbers_turn_to_fractions(tmp_path):
+    obs = np.arange(600_000).reshape(-1, 2)
+    for name, values in ("1.npz", obs), ("2.npz", obs + 0.5):
+        np.savez(
+            tmp_path / name,
+            obs=values,
+            actions=obs[:, 0] % 2,
+            rewards=obs[:, 0],
+            eps_id=obs[:, 0] * 0,
+        )
+    np.testing.assert_array_equal(Episodes.load(tmp_path).observations, np.r_[obs, obs + 0.5])
+
+
+def test_a_future_format_is_refused_by_name(tmp_path):
+    np.savez(tmp_path / "a.npz", tfrl=json.dumps({"format": 2}))
+    with pytest.raises(DataError, match="format 2"):
+        Episodes.load(tmp_path / "a.npz")
+
+
+def test_the_pandas_recipe():
+    pandas = pytest.importorskip("pandas")
+    log = pandas.DataFrame({"day": list("aab"), "x": [1.0, 2, 3], "v": [4, 5, 6], "u": [0, 1, 0]})
+    episodes = Episodes.from_arrays(log[["x", "v"]], log["u"], -log["x"], episode_ids=log["day"])
+    assert episodes.observations.tolist() == [[1, 4], [2, 5], [3, 6]]
+    assert episodes.returns.tolist() == [-3, -3]
+
+
+def test_named_columns_are_a_dict_or_fill_a_vector_in_their_order(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("obs_x,obs_arm_0,obs_arm_1,action,action_prob,reward\n1,2,3,0.5,0.1,1\n")
+    episodes = Episodes.load(path)
+    assert {k: v.tolist() for k, v in episodes.observations.items()} == {"x": [1], "arm": [[2, 3]]}
+    assert episodes.actions.tolist() == [[0.5]]
+    vector = Episodes.load(path, observation_space=spaces.Box(-9, 9, (3,)))
+    assert vector.observations.tolist() == [[1, 2, 3]]
+
+
+def test_observations_that_rllib_flattened_get_their_structure_back():
+    space = spaces.Dict(b=spaces.Box(-9, 9, (2,)), a=spaces.Discrete(3, start=1))
+    flat = [[0, 0, 1, 0.5, 2], [1, 0, 0, 3, 4]]
+    obs = Episodes.from_arrays(flat, [0, 0], [0, 0], observation_space=space).observations
+    assert (obs["a"].tolist(), obs["b"].tolist()) == ([3, 1], [[0.5, 2], [3, 4]])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"observation_space": spaces.Box(0, 1, (3,))}, r"obs has shape \[2\].*Box"),
+        ({"observation_space": spaces.Discrete(2)}, r"obs has shape \[2\].*Discrete"),
+        ({"action_space": spaces.Discrete(2)}, r"row 1: action holds 2.*Discrete\(2\)"),
+    ],
+)
+def test_data_is_checked_against_given_spaces(given, message):
+    with pytest.raises(DataError, match=message):
+        Episodes.from_arrays(*list(files.STEPS.values())[:3], **given)
+
+
+def test_actions_stored_in_unit_range_draw_a_warning_and_have_a_setting():
+    layout, stored = Layout(spaces.Box(-2, 4, (1,)), "action"), np.array([[-1], [0], [1.0]])
+    with pytest.warns(UserWarning, match="actions_in_input_normalized"):
+        fitting.bound_actions(stored, layout, "a", normalized=False, clip=False)
+    scaled = fitting.bound_actions(stored, layout, "a", normalized=True, clip=False)
+    assert scaled.tolist() == [[-2], [1], [4]]
+
+
+def test_actions_outside_their_space_are_refused_unless_clipped():
+    layout, stored = Layout(spaces.Box(-2, 2, (1,)), "action"), np.array([[0], [7.0]])
+    with pytest.raises(DataError, match=r"row 1.*clip_actions"):
+        fitting.bound_actions(stored, layout, "a", normalized=False, clip=False)
+    assert fitting.bound_actions(stored, layout, "a", normalized=False, clip=True).max() == 2
+
+
+def test_the_description_has_a_histogram_of_every_return():
+    text = describe(counting(40, episode_length=2))
+    assert "mean 39, min 1, max 77" in text
+    assert sum(int(line.split()[3]) for line in text.splitlines() if "#" in line) == 20
+    assert "#" in describe(counting(2, episode_length=2))
+    assert "No episode is finished" in describe(counting(2))

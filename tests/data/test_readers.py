@@ -1,0 +1,379 @@
+import gzip
+import json
+import os
+import pickle
+import random
+import re
+import zipfile
+from pathlib import Path
+
+import h5py
+import minari
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.data import files
+from tests.data.files import STEPS, WRITERS, assert_is_steps
+from tfrl import DataError, Error
+from tfrl.data import limits
+from tfrl.data.episodes import Episodes
+from tfrl.data.readers import minari_sets
+from tfrl.data.summary import summarize
+
+CSV = files.csv_text(STEPS)
+JSON = "".join(json.dumps(row) + "\n" for row in files.rows(STEPS))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "log"  # No extension: the content decides.
+
+
+def real(name):
+    if "TFRL_TEST_DATA" not in os.environ:
+        pytest.skip("TFRL_TEST_DATA is not set")
+    return Path(os.environ["TFRL_TEST_DATA"], name)
+
+
+@pytest.mark.parametrize(
+    ("name", "episodes", "steps", "returns"),
+    [
+        ("rllib_json/cartpole_small.json", 3, 102, (34, 20, 56)),
+        ("rllib_json/cartpole_small_rows.jsonl", 3, 102, (34, 20, 56)),
+        ("rllib_json/cartpole_large.json", 21, 4137, (197, 137, 200)),
+        ("rllib_parquet/cartpole-v1_large", 21, 4137, (197, 137, 200)),
+        ("rllib_json/pendulum_expert_sac_50eps.zip", 50, 10000, (-174.734, -359.19, -1.34)),
+        ("rllib_json/pendulum_large.json", 30, 6000, (-209.729, -515.47, -0.47)),
+        ("rllib_json/pendulum_small.json", 0, 40, (None, None, None)),
+        ("minari/D4RL/door/human-v2", 25, 6729, (802.813, 234.87, 1504.95)),
+        ("d3rlpy/pendulum_v1.1.0.h5", 500, 99500, (-180.481, -1778.23, -0.70)),
+    ],
+)
+def test_real_files_have_their_published_counts(name, episodes, steps, returns):
+    facts = summarize(Episodes.load(real(name)))
+    assert (facts["episodes"], facts["steps"]) == (episodes, steps)
+    assert facts["unfinished_steps"] == (0 if episodes else steps)
+    found = facts["return_mean"], facts["return_min"], facts["return_max"]
+    assert found == pytest.approx(returns, abs=0.006)
+
+
+def test_the_arrow_packing_of_2019_is_refused_by_name():
+    with pytest.raises(DataError, match=r"packed\.json, line 1.*pyarrow\.serialize"):
+        Episodes.load(real("rllib_json/cartpole_2019_arrow_packed.json"))
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_episodes_of_one_two_and_three_steps_read_back(kind, path):
+    WRITERS[kind](path, STEPS)
+    episodes = Episodes.load(path)
+    assert_is_steps(episodes)
+    assert episodes.returns.tolist() == [1.5, 1, 1255.75]
+    assert episodes.action_space == spaces.Discrete(3)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=5), st.sampled_from(sorted(WRITERS)))
+def test_any_episodes_read_back_across_chunks(tmp_path_factory, lengths, kind):
+    rng, size = np.random.default_rng(lengths), sum(lengths)
+    last = np.isin(np.arange(size), np.cumsum(lengths) - 1)
+    terminated = last & (rng.random(size) < 0.5)
+    steps = {
+        "obs": rng.normal(size=(size, 2)).astype(np.float32),
+        "actions": rng.integers(3, size=size),
+        "rewards": rng.normal(size=size).astype(np.float32),
+        "terminateds": terminated,
+        "truncateds": last & ~terminated,
+        "eps_id": np.repeat(rng.permutation(len(lengths)), lengths),
+    }
+    path = tmp_path_factory.mktemp("any") / "log"
+    WRITERS[kind](path, steps)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "CHUNK_ROWS", 3)
+        patch.setattr("tfrl.data.readers.arrays._CHUNK_BYTES", 64)
+        assert_is_steps(Episodes.load(path), steps)
+
+
+def test_a_folder_a_glob_and_a_list_agree(tmp_path):
+    folder = tmp_path / "logs [1]"
+    folder.mkdir()
+    (folder / "README.md").write_text("Not data.")
+    rows = files.rows(STEPS)
+    files.write_lines(folder / "a2.json", rows[:4])
+    files.write_lines(folder / "a10.json", rows[4:])
+    for source in folder, tmp_path / "*" / "a*.json", [folder / "a2.json", folder / "a10.json"]:
+        assert_is_steps(Episodes.load(source))
+    with pytest.raises(DataError, match="No file or folder matches"):
+        Episodes.load(tmp_path / "*.csv")
+
+
+def european(text):
+    return text.replace(",", ";").replace(".", ",").replace("1250,5", "1.250,5")
+
+
+def quoted(text):
+    return re.sub(r"[^,\n]+", lambda cell: f'"{cell[0]}"', text)
+
+
+SAME = {
+    "bom": "\ufeff" + CSV,
+    "crlf": CSV.replace("\n", "\r\n"),
+    "cr": CSV.replace("\n", "\r"),
+    "utf-16": CSV.encode("utf-16"),
+    "title": ("Caf\xe9 log\n\n" + CSV).encode("cp1252"),
+    "fence": f"```csv\n{CSV}```\n",
+    "tabs": CSV.replace(",", "\t"),
+    "spaces": CSV.replace(",", ", "),
+    "quoted": quoted(CSV).replace("1250.5", "1,250.5"),
+    "european": "sep=;\n" + european(CSV),
+    "negatives": CSV.replace("-2.0", "(2.0)").replace("-0.75", "\N{MINUS SIGN}0.75"),
+    "case": CSV.upper().replace("OBS_", "Obs "),
+    "empty": CSV.replace("\n", ",\n") + ",,,,,,,\n \n",
+    "reversed": "\n".join(",".join(line.split(",")[::-1]) for line in CSV.splitlines()),
+    "joined": CSV.replace("\n9", "\n" + CSV.splitlines()[0] + "\n9", 1),
+    "lists": re.sub(r"\n(\d),(.*?),(.*?),", r'\n\1,"[\2, \3]",', CSV).replace("_0,obs_1", ""),
+    "printed": re.sub(r"\n(\d),(.*?),(.*?),", r"\n\1,[ \2  \3],", CSV).replace("_0,obs_1", ""),
+    "json comment": "// log\n" + JSON.replace("\n", "\r\n\r\n"),
+    "json commas": JSON.replace("}\n", ",},\n"),
+    "json text": re.sub(r"-?\d[\d.]*", r'"\g<0>"', JSON),
+    "json array": json.dumps(files.rows(STEPS)),
+    "json one policy": json.dumps(
+        {"policy_batches": {"default_policy": {k: v.tolist() for k, v in STEPS.items()}}}
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", SAME)
+def test_text_as_people_save_it_reads_the_same(variant, path):
+    text = SAME[variant]
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    assert_is_steps(Episodes.load(path))
+
+
+def test_a_row_of_units_is_skipped_aloud(path):
+    path.write_text(CSV.replace("\n", "\n,m,m/s2,,points,,\n", 1))
+    with pytest.warns(UserWarning, match="line 2"):
+        assert_is_steps(Episodes.load(path))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CSV.replace("-2.0", "NaN"), "line 3: reward holds nan"),
+        (CSV.replace("-2.0", "1e39"), "line 3: reward holds 1e.39"),
+        (CSV.replace("-2.0", ""), "line 3: reward is ''"),
+        (CSV.replace("-2.0", "#DIV/0!"), "line 3: reward is '#DIV/0!'"),
+        (CSV[:-14], "line 7 has 5 cells"),
+        (CSV.replace("True", "2", 1), "line 2: terminated is 2"),
+        (CSV.replace("\n7", "\n"), "line 2: the episode id is missing"),
+        (CSV.replace("reward", "score"), "line 1 has no column for rewards.*'score'"),
+        (CSV.replace("obs_1", "obs_2"), "obs_0, obs_2 skip or repeat"),
+        (CSV.replace("episode", "Reward"), "both 'Reward' and 'reward'"),
+        ("obs;action;reward\n1;0;1,250\n", "line 2.*decimals or thousands"),
+        ("obs;action;reward\n0,5;0;1.5\n", "line 2.*one decimal mark"),
+        (CSV.splitlines()[0], "no steps"),
+        ("", "is empty"),
+        (JSON[:-20], "line 6 is not valid JSON.*cut off"),
+        (JSON.replace("-2.0", "NaN"), "line 2: rewards holds nan"),
+        (JSON.replace("-2.0", "null"), "line 2: rewards must be numbers, but is empty"),
+        (JSON.replace("[0.0, 0.25]", "[0.0]"), r"line 3: obs has shape \(1,\)"),
+        ('{"obs": [[1], [2]], "actions": [0], "rewards": [1, 1]}', "line 1, row 1.*unequal"),
+        ('{"obs": 1, "actions": 0, "rewards": 1, "agent_index": 1}', "second agent"),
+        ('{"policy_batches": {"a": {}, "b": {}}}', "2 policies"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"actions":0,"rewards":1,"obs":' + '{"a":' * 40 + "1" + "}" * 41, "more than 16 deep"),
+        ("\0\1\2", "no format that tfrl reads"),
+    ],
+    ids=lambda value: value[-25:],
+)
+def test_bad_text_is_refused_with_its_place(text, message, path):
+    path.write_text(text)
+    with pytest.raises(DataError, match=message) as caught:
+        Episodes.load(path)
+    assert str(path) in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["d4rl", "npz", "json-packed", "parquet", "minari"])
+def test_nan_in_a_binary_format_is_refused_with_its_row(kind, path):
+    obs = STEPS["obs"].copy()
+    obs[1, 1] = np.nan
+    WRITERS[kind](path, STEPS | {"obs": obs})
+    with pytest.raises(DataError, match=r"log.*(row 1|episode 1, row 0): obs\w* holds nan"):
+        Episodes.load(path)
+
+
+@pytest.mark.parametrize("kind", ["d4rl", "npz"])
+def test_unequal_arrays_are_refused(kind, path):
+    WRITERS[kind](path, STEPS | {"rewards": STEPS["rewards"][:5]})
+    with pytest.raises(DataError, match="log, row 5: the columns have unequal lengths"):
+        Episodes.load(path)
+
+
+def one_file(path):
+    return max(path.rglob("*.[ph]*"), key=lambda x: x.stat().st_size) if path.is_dir() else path
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_cut_off_file_is_refused(kind, path):
+    WRITERS[kind](path, STEPS)
+    file = one_file(path)
+    file.write_bytes(file.read_bytes()[:-30])
+    with pytest.raises(DataError, match=r"log.*cut off"):
+        Episodes.load(path)
+
+
+def packed_obs(path, text):
+    files.write_lines(path, [{key: x.tolist() for key, x in STEPS.items()} | {"obs": text}])
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("form", [np.array, np.asfortranarray, lambda x: x.astype(">f8")])
+def test_packed_arrays_of_every_protocol_are_decoded(protocol, form, path):
+    packed_obs(path, files.pack(form(STEPS["obs"]), protocol))
+    assert_is_steps(Episodes.load(path))
+
+
+def test_a_packed_array_with_its_axes_in_another_order_is_decoded(path):
+    obs = np.arange(72.0).reshape(3, 6, 4).transpose(1, 0, 2)
+    packed_obs(path, files.pack(obs))
+    np.testing.assert_array_equal(Episodes.load(path).observations, obs)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        b"numpy.core.numeric\n_frombuffer",
+        b"ray.cloudpickle.cloudpickle_fast\n_numpy_frombuffer",
+        b"ray.cloudpickle.cloudpickle\n_numpy_frombuffer",
+    ],
+)
+def test_packed_arrays_of_other_versions_are_decoded(name, path):
+    arguments = pickle.dumps((STEPS["obs"].tobytes(), np.dtype("f4"), (6, 2), "C"), 3)[2:-1]
+    packed_obs(path, files.pack(b"\x80\x03c" + name + b"\n" + arguments + b"R."))
+    assert_is_steps(Episodes.load(path))
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_no_pickle_is_ever_run(path, tmp_path):
+    trap = MakesFolder(tmp_path / "ran")
+    for value in trap, np.array([trap]), [1, 2], {"a": 1}, "text", np.array(["a"]):
+        packed_obs(path, files.pack(value))
+        with pytest.raises(DataError, match=r"line 1.*not an array"):
+            Episodes.load(path)
+    files.npz(path, STEPS | {"obs": np.array([trap] * 6)})
+    with pytest.raises(DataError, match="pickled objects"):
+        Episodes.load(path)
+    path.write_bytes(pickle.dumps(trap))
+    with pytest.raises(DataError, match="is a pickle"):
+        Episodes.load(path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_minari_is_not_left_to_make_the_environment_that_a_file_names(path):
+    files.minari(path, STEPS)
+    metadata = json.loads((path / "data/metadata.json").read_text())
+    del metadata["action_space"]
+    (path / "data/metadata.json").write_text(json.dumps(metadata))
+    with pytest.raises(DataError, match="states no spaces"):
+        Episodes.load(path)
+
+
+def test_hdf5_does_not_reach_into_other_files(path, tmp_path):
+    files.hdf5(tmp_path / "other", {"x": STEPS["obs"]})
+    link = h5py.ExternalLink(str(tmp_path / "other"), "x")
+    files.hdf5(path, files.d4rl(STEPS) | {"observations": link})
+    with pytest.raises(DataError, match="'observations' from another file"):
+        Episodes.load(path)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gzip", "packed", "hdf5", "parquet"])
+def test_a_file_that_expands_past_the_limit_is_refused(kind, path, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_EXPANSION", 50)
+    zeros = np.zeros(1 << 19)
+    if kind == "zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("a.json", b"\n" * zeros.nbytes)
+    elif kind == "gzip":
+        path.write_bytes(gzip.compress(b"\n" * zeros.nbytes))
+    elif kind == "packed":
+        packed_obs(path, files.pack(zeros))
+    elif kind == "hdf5":
+        with h5py.File(path, "w") as file:
+            file.create_dataset("observations", (1 << 40, 4), "f4", chunks=True)
+    else:
+        pq.write_table(pa.table(dict.fromkeys(["obs", "actions", "rewards"], zeros)), path)
+    with pytest.raises(DataError, match="log expands to more than"):
+        Episodes.load(path)
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [("MAX_BYTES", "takes more"), ("MAX_LINE", "longer")]
+)
+def test_data_past_a_limit_of_size_is_refused(limit, message, path, monkeypatch):
+    monkeypatch.setattr(limits, limit, 50)
+    path.write_text(JSON)
+    with pytest.raises(DataError, match=message):
+        Episodes.load(path)
+
+
+def test_minari_opens_what_tfrl_writes_and_tfrl_finds_it_by_id(tmp_path, monkeypatch):
+    image = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
+    obs = {"image": image, "pair": (np.array([0, 1, 1]), np.ones((3, 2), np.float32))}
+    pair = spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (2,))])
+    space = spaces.Dict(image=spaces.Box(0, 255, (32, 32, 3), np.uint8), pair=pair)
+    episode = minari_sets.Recording(obs, np.array([1, 0]), np.array([1.0, 2.0]), False, seed=4)
+    minari_sets.write(tmp_path / "demo-v0", [episode] * 2, space, spaces.Discrete(2))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+    theirs, ours = minari.load_dataset("demo-v0"), Episodes.load("demo-v0")
+
+    assert (theirs.spec.total_episodes, theirs.spec.total_steps) == (2, 4)
+    np.testing.assert_array_equal(theirs[1].observations["image"], image)
+    assert theirs[1].truncations.tolist() == [False, True]
+    assert ours.observation_space == space
+    np.testing.assert_array_equal(ours.observations["image"][2:], image[:2])
+    with pytest.raises(Error, match="is in use"):
+        minari_sets.write(tmp_path / "demo-v0", [episode], space, spaces.Discrete(2))
+
+
+def mutate(data, rng):
+    at, size = rng.randrange(len(data)), rng.choice([1, 1, 2, 8, 40])
+    new = rng.choice([b"", rng.randbytes(size), data[at : at + size] * 2, b"\xff" * size, b"9e"])
+    return data[:at] if rng.random() < 0.1 else data[:at] + new + data[at + size :]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [*WRITERS, "pickle"])
+def test_a_damaged_file_gives_sound_episodes_or_an_error(kind, path):
+    """TFRL_FUZZ sets the number of mutations of each format."""
+    WRITERS.get(kind, files.json_batches)(path, STEPS)
+    file, rng, refused = one_file(path), random.Random(0), 0
+    original = pickle.dumps(STEPS["obs"], 5) if kind == "pickle" else file.read_bytes()
+    for _ in range(int(os.environ.get("TFRL_FUZZ", 30))):
+        if kind == "pickle":
+            packed_obs(path, files.pack(mutate(original, rng)))
+        else:
+            file.write_bytes(mutate(original, rng))
+        try:
+            episodes = Episodes.load(path)
+        except Error as error:
+            assert "log" in str(error)
+            refused += 1
+            continue
+        assert np.isfinite(episodes.rewards).all()
+        assert episodes.ends[-1] == episodes.steps == len(episodes.actions)
+        if kind in ("json-zipped", "csv-gzip", "saved"):  # These have checksums.
+            assert_is_steps(episodes)
+    assert refused

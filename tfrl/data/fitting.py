@@ -1,0 +1,157 @@
+"""Spaces for data that states none, and data as the arrays of given spaces."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfrl.data.columns import Tree, leaves, map_leaves
+from tfrl.errors import ConfigError, DataError
+from tfrl.spaces import Field, Layout
+
+_MAX_CHOICES = 1024  # Whole numbers over a wider range than this are taken for a quantity.
+_BLOCK = 1 << 16  # Rows checked at a time, so that checks take no memory to speak of.
+
+
+def infer(tree: Tree, root: str, key: Any = None) -> spaces.Space:
+    """The space that `obs` or `action` arrays seem to come from."""
+    if isinstance(tree, dict):  # As pairs, which keep the order of the columns.
+        return spaces.Dict([(name, infer(part, root, name)) for name, part in tree.items()])
+    if isinstance(tree, tuple):
+        return spaces.Tuple([infer(part, root, index) for index, part in enumerate(tree)])
+    shape, kind = tree.shape[1:], tree.dtype.kind
+    if key == "action_mask" or (kind == "b" and shape):
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape or 1)
+    if root == "obs" and shape and tree.dtype == np.uint8:
+        return spaces.Box(0, 255, shape, np.uint8)
+    if root == "obs" and (shape or kind == "f" or key is not None):
+        return spaces.Box(-np.inf, np.inf, shape if shape or key is not None else (1,))
+
+    low, high = tree.min(0).astype(float), tree.max(0).astype(float)
+    start = np.minimum(low, 0)
+    whole = kind != "f" or (not shape and all((x == x.round()).all() for x in _blocks(tree)))
+    if whole and (high - start < _MAX_CHOICES).all():
+        if tree[0].size == 1:
+            return spaces.Discrete(int((high - start).item()) + 1, start=int(start.item()))
+        return spaces.MultiDiscrete((high - start + 1).astype(int), start=start.astype(int))
+    if root == "obs":
+        return spaces.Box(-np.inf, np.inf, (1,))
+    low, high = np.atleast_1d(low.astype(np.float32), high.astype(np.float32))
+    margin = np.where(low == high, np.maximum(1, np.abs(low) / 8), 0).astype(np.float32)
+    return spaces.Box(low - margin, high + margin)
+
+
+def _blocks(array: np.ndarray) -> list[np.ndarray]:
+    return [array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK)]
+
+
+def conform(tree: Tree, layout: Layout, source: str) -> Tree:
+    """`tree` in the shapes and types of a space, or a `DataError` that says why it is not."""
+    rows, fields = len(leaves(tree)[0]), layout.fields
+    shapes = map_leaves(lambda x: list(x.shape[1:]), tree)
+    misfit = DataError(
+        f"{source}: {layout.root} has shape {shapes}, which does not fit the space {layout.space}."
+    )
+    nested = isinstance(layout.space, spaces.Dict | spaces.Tuple)
+    if isinstance(tree, dict) and not nested:  # Named columns, for a vector.
+        if not all(isinstance(x, np.ndarray) and x.ndim <= 2 for x in tree.values()):
+            raise misfit
+        tree = np.column_stack(list(tree.values()))
+    if isinstance(tree, np.ndarray) and (nested or tree[0].size != fields[0].size):
+        arrays = _split(tree.reshape(rows, -1), fields)
+    else:
+        try:
+            arrays = [_follow(tree, field.path) for field in fields]
+        except (KeyError, IndexError, TypeError):
+            raise misfit from None
+        arrays = arrays if len(arrays) == len(leaves(tree)) else []
+    if not arrays:
+        raise misfit
+    result = []
+    for field, array in zip(fields, arrays, strict=True):
+        if not isinstance(array, np.ndarray) or array[0].size != field.size:
+            raise misfit
+        if array[0].squeeze().ndim > 1 and array.shape[1:] != field.shape:  # Channels first, say.
+            raise misfit
+        result.append(_cast(array.reshape(rows, *field.shape), field, source))
+    return layout.nest(result)
+
+
+def _follow(tree: Tree, path: tuple[Any, ...]) -> Tree:
+    for key in path:
+        if isinstance(tree, np.ndarray):
+            raise KeyError(key)
+        # JSON and HDF5 have only text for keys.
+        tree = tree[str(key) if isinstance(tree, dict) and key not in tree else key]
+    return tree
+
+
+def _split(flat: np.ndarray, fields: list[Field]) -> list[np.ndarray]:
+    """Fields from their values side by side, plain or one-hot as RLlib stores them; or none."""
+    sizes = [field.size for field in fields]
+    if flat.shape[1] == sum(sizes):
+        return np.split(flat, np.cumsum(sizes)[:-1], axis=1)
+    hot = [isinstance(f.space, spaces.Discrete | spaces.MultiDiscrete) for f in fields]
+    sizes = [int(f.counts.sum()) if h else f.size for f, h in zip(fields, hot, strict=True)]
+    if flat.shape[1] != sum(sizes):
+        return []
+    arrays = np.split(flat, np.cumsum(sizes)[:-1], axis=1)
+    for index in np.flatnonzero(hot):
+        field = fields[index]
+        groups = np.split(arrays[index], np.cumsum(field.counts)[:-1], axis=1)
+        if not all((g.max(1) == 1).all() and (np.count_nonzero(g, 1) == 1).all() for g in groups):
+            return []
+        arrays[index] = np.stack([g.argmax(1) for g in groups], 1) + field.starts.ravel()
+    return arrays
+
+
+def _cast(array: np.ndarray, field: Field, source: str) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        result = array.astype(field.dtype, copy=False)
+    if field.dtype.kind == "f":
+        return result
+    for index, (before, after) in enumerate(zip(_blocks(array), _blocks(result), strict=True)):
+        if (bad := (before != after) | field.invalid(after)).any():
+            at = tuple(np.argwhere(bad)[0])
+            raise DataError(
+                f"{source}, row {index * _BLOCK + at[0]}: {field.label} holds {before[at]}, "
+                f"which is not in {field.space}."
+            )
+    return result
+
+
+def bound_actions(
+    actions: Tree, layout: Layout, source: str, *, normalized: bool, clip: bool
+) -> Tree:
+    """Continuous actions in the units of their space, and inside it."""
+    arrays = layout.flatten(actions, (len(leaves(actions)[0]),))
+    boxes = [index for index, field in enumerate(layout.fields) if not field.is_discrete]
+    bounded = [index for index in boxes if layout.fields[index].space.is_bounded()]
+    if normalized and not bounded:
+        raise ConfigError(
+            f"actions_in_input_normalized needs a bounded Box to scale to, not {layout.space}."
+        )
+    for index in boxes:
+        field, array = layout.fields[index], arrays[index]
+        low, high = field.space.low.astype(float), field.space.high.astype(float)
+        if normalized and index in bounded:
+            array = low + (np.clip(array, -1, 1) + 1) / 2 * (high - low)
+        slack = 0.01 * (high - low) if index in bounded else 1e-6
+        if not clip and (bad := (array < low - slack) | (array > high + slack)).any():
+            at = tuple(np.argwhere(bad)[0])
+            raise DataError(
+                f"{source}, row {at[0]}: {field.label} holds {array[at]}, which is outside "
+                f"{field.space}. Set actions_in_input_normalized=true if -1 and 1 stand for the "
+                "bounds, or clip_actions=true if the environment clipped what was logged."
+            )
+        wider = index in bounded and max(-low.min(), high.max()) > 1.1
+        if wider and not normalized and np.abs(array).max() <= 1.001:
+            warnings.warn(
+                f"Every {field.label} in {source} lies in [-1, 1], but the space is {field.space}. "
+                "If -1 and 1 stand for its bounds, as in RLlib's logs, set "
+                "actions_in_input_normalized=true.",
+                stacklevel=2,
+            )
+        arrays[index] = np.clip(array, low, high).astype(field.dtype)
+    return layout.nest(arrays)
