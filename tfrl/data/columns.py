@@ -136,7 +136,7 @@ def gather(roles: dict[str, Any], get: Callable[[str], Any], where: Where) -> di
     def read(source: str | Parts) -> Tree:
         if isinstance(source, str):
             return to_arrays(get(source), source, where)
-        elements = [read(name) for name in source]
+        elements = [to_arrays(get(name), name, where) for name in source]
         for name, element in zip(source, elements, strict=True):
             if not isinstance(element, np.ndarray) or element.shape != elements[0].shape:
                 raise DataError(f"{where(0)}: {name} and {source[0]} differ in length or shape.")
