@@ -47,10 +47,14 @@ class Field:
     def is_discrete(self) -> bool:
         return not isinstance(self.space, spaces.Box)
 
+    @property
+    def is_binary(self) -> bool:
+        return isinstance(self.space, spaces.MultiBinary)
+
     @functools.cached_property
     def counts(self) -> np.ndarray:
         """How many values each element of a discrete field can take."""
-        if isinstance(self.space, spaces.MultiBinary):
+        if self.is_binary:
             return np.full(self.shape, 2)
         counts = self.space.n if isinstance(self.space, spaces.Discrete) else self.space.nvec
         return np.asarray(counts, np.int64)
@@ -99,14 +103,14 @@ class Field:
             reason = f"outside {self.space}" if self.is_discrete else "not a finite float32"
             raise DataError(f"{self.label} holds {array[bad][0]}, which is {reason}.")
 
-    def member(self, array: np.ndarray) -> Any:
-        """An action of this field's type, as the space's own."""
+    def members(self, rows: np.ndarray) -> list[Any]:
+        """`[N, ...]` actions as N members of the space, each with memory of its own."""
         if isinstance(self.space, spaces.Discrete):
-            return int(array)
-        result = np.array(array, self.space.dtype)
+            return rows.tolist()
+        result = np.array(rows, self.space.dtype)
         if not self.is_discrete and result.dtype != self.dtype:  # Rounding may cross a bound.
             np.clip(result, self.space.low, self.space.high, out=result)
-        return result
+        return [result[i, ...] for i in range(len(result))]
 
 
 class Layout:
@@ -138,7 +142,8 @@ class Layout:
 
     def member(self, leaves: Sequence[np.ndarray]) -> Any:
         """One action, as an environment expects it."""
-        return self.nest([f.member(leaf) for f, leaf in zip(self.fields, leaves, strict=True)])
+        pairs = zip(self.fields, leaves, strict=True)
+        return self.nest([field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs])
 
     def _pick(self, value: Any, path: Path) -> Any:
         space: Any = self.space
@@ -163,16 +168,16 @@ def _label(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def _keys(space: spaces.Dict) -> list[Any]:
+def _keys(space: Any) -> list[Any]:
     return sorted(space.spaces, key=lambda key: (str(key), isinstance(key, str)))
 
 
-def _leaves(space: spaces.Space, root: str, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
+def _leaves(space: Any, root: str, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
     if isinstance(space, spaces.Dict):
         for key in _keys(space):
             if not isinstance(key, str | int):
                 raise ConfigError(f"{_label(root, path)} has the key {key!r}; use text or an int.")
-            yield from _leaves(space[key], root, (*path, key))
+            yield from _leaves(space[key], root, (*path, key))  # type: ignore[index]
     elif isinstance(space, spaces.Tuple):
         for index, part in enumerate(space.spaces):
             yield from _leaves(part, root, (*path, index))

@@ -1,0 +1,1 @@
+"""Settings: plain, frozen, validated values, free of TensorFlow."""

@@ -1,0 +1,176 @@
+"""Settings that every algorithm has, and those of every algorithm that samples."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+import pydantic
+
+from tfrl import registry
+from tfrl.configs.base import Count, Fraction, Int, Natural, Positive, Schedule, Settings, Weight
+from tfrl.configs.models import CustomConfig, MLPConfig, parse_model
+from tfrl.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tfrl.training.algorithm import Algorithm
+
+Workers = Annotated[Int, pydantic.Field(ge=0, le=10_000)]
+Steps = Annotated[Int, pydantic.Field(ge=1, le=100_000)]
+
+
+class Config(Settings):
+    """Every algorithm."""
+
+    algo: ClassVar[str]
+
+    env: Any = None
+    """A Gymnasium id, a registered name, `module:id`, `module:callable`, or a callable."""
+    env_config: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Arguments of a Gymnasium id; the `EnvContext` of a callable."""
+    imports: tuple[str, ...] = ()
+    """Modules to import first, for their registrations."""
+    model: Any = pydantic.Field(default_factory=MLPConfig)
+    """A model's name, config or class."""
+    learner: Any = None
+    """A subclass of the algorithm's learner, or its `module:Class`."""
+    seed: Annotated[Int, pydantic.Field(ge=0, lt=2**63)] | None = None
+    """Decides everything random. By default one is drawn, and kept in the run's config."""
+    gamma: Fraction = 0.99
+    """Discount."""
+    lr: Schedule = 1e-3
+    """Adam's rate: a number, or `[[step, value], ...]`, linear between its points."""
+    grad_clip: Positive | None = 0.5
+    """Largest global norm of a gradient."""
+    normalize_observations: bool = True
+    """Standardises Box observations by their running mean and deviation."""
+    normalize_rewards: bool = True
+    """Divides rewards, for learning only, by the running size of a discounted return."""
+    compile: bool = True
+    """False runs everything eagerly, for debugging."""
+    xla: bool = True
+    """False compiles to a plain graph, for models with operations that XLA lacks."""
+    num_learners: Annotated[Int, pydantic.Field(ge=0, le=256)] = 0
+    """0 or 1 learns on one device; N splits each minibatch over N local ones."""
+    num_threads: Annotated[Int, pydantic.Field(ge=1, le=1024)] | None = None
+    """TensorFlow's threads in the driver; by default, the cores that workers leave free."""
+    timesteps_per_iteration: Natural = 0
+    """`train()` goes on until it has taken this many steps..."""
+    min_iter_time_s: Weight = 0.0
+    """...and this long."""
+    metrics_window: Count = 100
+    """Episodes in `episode_reward_mean`."""
+    checkpoint_every_s: Weight = 300.0
+    """Time between a run's checkpoints. There is always one at the end."""
+    keep_checkpoints: Count = 3
+    """How many of a run's newest checkpoints stay."""
+
+    @pydantic.field_validator("model", mode="before")
+    @classmethod
+    def _parse_model(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        model = parse_model(value)
+        # A misspelt name can be told at once, unless an import may yet register it.
+        plain_name = isinstance(value, str) and ":" not in value
+        if isinstance(model, CustomConfig) and plain_name and not info.data.get("imports"):
+            registry.find_model(value)
+        return model
+
+    @pydantic.field_validator("env", "learner")
+    @classmethod
+    def _name_or_callable(cls, value: Any) -> Any:
+        if not (value is None or isinstance(value, str) or callable(value)):
+            raise ValueError("should be a name, a class or a function, not an instance")
+        return value
+
+    def notices(self) -> list[str]:
+        """Where a setting cannot be taken to the letter, and what is done instead."""
+        return []
+
+    @pydantic.model_validator(mode="after")
+    def _check_learners(self) -> Self:
+        if self.num_learners > 1 and not self.compile:
+            raise ConfigError("`compile=False` is for debugging on one device; set num_learners=0.")
+        return self
+
+    def build(self) -> "Algorithm":
+        """Makes the model, the workers and the learner. Use it in a `with` block."""
+        from tfrl.training.setup import build  # The one import against the grain.
+
+        return build(self)
+
+
+class OnlineConfig(Config):
+    """Every algorithm that samples from an environment."""
+
+    default_rows: ClassVar[int] = 1024
+
+    num_workers: Workers = 0
+    """Ray actors that sample. With 0 the driver does, and Ray is not imported."""
+    num_envs_per_worker: Annotated[Int, pydantic.Field(ge=1, le=1_000_000)] | None = None
+    """By default, enough to fill a batch in one round, up to 64."""
+    rollout_fragment_length: Steps = 16
+    """Steps in a sequence, and so how far gradients reach back."""
+    train_batch_size: Count | None = None
+    """Rows in a batch; by default the algorithm's usual size, or one round if that is more."""
+    info_metrics: tuple[str, ...] = ()
+    """Keys of an episode's last `info` to average, as `custom_metrics/<key>`."""
+    ignore_worker_failures: bool = False
+    """When an environment raises, warns and retries its worker instead of stopping."""
+    max_worker_retries: Natural = 2
+    """Training stops when every worker has failed again this many times in a row."""
+    worker_timeout_s: Positive = 120.0
+    """A Ray worker that completes no step of any environment for this long is replaced."""
+    worker_start_timeout_s: Positive = 600.0
+    """How long a Ray worker may take to start and make its environments."""
+    num_cpus_per_worker: Weight = 1.0
+    """What a worker asks of Ray."""
+    ray_address: str | None = None
+    """A Ray cluster to join, such as `auto`. By default, tfrl starts a private local one."""
+
+    @property
+    def num_samplers(self) -> int:
+        return max(self.num_workers, 1)
+
+    @property
+    def envs_per_sampler(self) -> int:
+        if self.num_envs_per_worker:
+            return self.num_envs_per_worker
+        columns = self.sequences(self.train_batch_size or self.default_rows)
+        return min(math.ceil(columns / self.samplers_per_batch), 64)
+
+    @property
+    def samplers_per_batch(self) -> int:
+        """How many workers contribute to each batch, at the least one sequence."""
+        return self.num_samplers
+
+    @property
+    def batch_columns(self) -> int:
+        """Sequences in a batch."""
+        if self.train_batch_size:
+            return max(self.sequences(self.train_batch_size), self.samplers_per_batch)
+        one_round = self.envs_per_sampler * self.samplers_per_batch
+        return max(self.sequences(self.default_rows), one_round)
+
+    @property
+    def batch_rows(self) -> int:
+        return self.batch_columns * self.rollout_fragment_length
+
+    def sequences(self, rows: int) -> int:
+        return math.ceil(rows / self.rollout_fragment_length)
+
+    def notices(self) -> list[str]:
+        notes = []
+        if self.train_batch_size not in (None, self.batch_rows):
+            notes.append(
+                f"`train_batch_size` {self.train_batch_size} is rounded up to {self.batch_rows}: "
+                f"{self.batch_columns} whole sequences of {self.rollout_fragment_length} steps."
+            )
+        if not self.num_workers:
+            fields = type(self).model_fields
+            notes += [
+                f"`{key}` applies to Ray workers, and `num_workers` is 0."
+                for key in _RAY_ONLY
+                if getattr(self, key) != fields[key].default
+            ]
+        return notes
+
+
+_RAY_ONLY = ("worker_timeout_s", "worker_start_timeout_s", "num_cpus_per_worker", "ray_address")

@@ -1,0 +1,92 @@
+"""Configs to and from plain values, as files and flags hold them."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from tfrl import registry
+from tfrl.configs.base import Settings
+from tfrl.configs.common import Config
+from tfrl.configs.off_policy import ApexConfig, DQNConfig
+from tfrl.configs.on_policy import A2CConfig, A3CConfig, IMPALAConfig, PGConfig, PPOConfig
+from tfrl.errors import ConfigError, suggest
+
+FORMAT_VERSION = 1
+CONFIGS: dict[str, type[Config]] = {
+    cls.algo: cls
+    for cls in (PGConfig, A2CConfig, A3CConfig, PPOConfig, IMPALAConfig, DQNConfig, ApexConfig)
+}
+_UNSAVED = "<not saved: "
+
+
+def to_plain(config: Config) -> dict[str, Any]:
+    """Every setting. An object that has no name to be found by leaves a marker."""
+    return {"format_version": FORMAT_VERSION, "algo": config.algo, **_plain(config)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Settings | Mapping):
+        return {_plain(key): _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, PurePath):
+        return str(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return (callable(value) and registry.name_of(value)) or f"{_UNSAVED}{type(value).__name__}>"
+
+
+def from_plain(values: Mapping[str, Any]) -> Config:
+    values = dict(values)
+    version, algo = values.pop("format_version", FORMAT_VERSION), values.pop("algo", "ppo")
+    if version != FORMAT_VERSION:
+        raise ConfigError(
+            f"This config has format version {version!r}, and this tfrl reads version "
+            f"{FORMAT_VERSION}. Upgrade tfrl."
+        )
+    if not isinstance(algo, str) or algo not in CONFIGS:
+        raise ConfigError(f"Unknown algorithm {algo!r}. {suggest(algo, CONFIGS)}")
+    return CONFIGS[algo](**{str(key): value for key, value in values.items()})
+
+
+def refuse_unsaved(value: Any, key: str = "") -> None:
+    """Raises if a stored config still holds a marker where an object once was."""
+    if isinstance(value, Settings | Mapping):
+        for name, item in dict(value).items():
+            refuse_unsaved(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            refuse_unsaved(item, key)
+    elif isinstance(value, str) and value.startswith(_UNSAVED):
+        raise ConfigError(
+            f"`{key}` was a Python object ({value[len(_UNSAVED) : -1]}) that a file cannot hold. "
+            f"Give it again, as {key.split('.')[0]}=..."
+        )
+
+
+def override(values: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """`values` with one dotted key set. Naming another model drops the old one's settings."""
+    values = dict(values)
+    head, _, rest = key.partition(".")
+    if head == "model":
+        model = values.get("model") or {}
+        model = model if isinstance(model, Mapping) else {"name": model}
+        if rest == "name" or (not rest and isinstance(value, str)):
+            same = model.get("name", value) == value
+            return {**values, "model": {**(model if same else {}), "name": value}}
+        values["model"] = model
+    if rest:
+        inner = values.get(head) or {}
+        if not isinstance(inner, Mapping):
+            raise ConfigError(f"Cannot set `{key}`: `{head}` is {inner!r}, which has no parts.")
+        value = _set(inner, rest.split("."), value)
+    return {**values, head: value}
+
+
+def _set(values: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    values = values if isinstance(values, Mapping) else {}
+    return {**values, path[0]: _set(values.get(path[0]), path[1:], value)}

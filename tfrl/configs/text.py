@@ -1,0 +1,126 @@
+"""YAML as people type it: read strictly, within limits, and written so that it reads back."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tfrl.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # Counted after aliases are expanded.
+
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+# YAML 1.2's scalars, plus 1_000. PyYAML follows 1.1: `3e-4` is text, `010` is 8, `no` is false.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": rf"[-+]?{_DIGITS}",
+    "float": rf"[-+]?(?:(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?"
+    r"|\.(?:inf|Inf|INF))|\.(?:nan|NaN|NAN)",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"values are nested more than {MAX_DEPTH} deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_document(self, node: Any) -> Any:
+        pending, count = [(node, 0)], 0
+        while pending:  # Aliases can make a small file stand for a huge or endless value.
+            part, depth = pending.pop()
+            if isinstance(part, yaml.MappingNode):
+                _refuse_repeats(part)
+                inner = [item for pair in part.value for item in pair]
+            else:
+                inner = part.value if isinstance(part, yaml.SequenceNode) else []
+            count += len(inner)
+            if count > MAX_VALUES or depth > MAX_DEPTH:
+                raise yaml.YAMLError(
+                    f"it expands to more than {MAX_VALUES} values or {MAX_DEPTH} levels"
+                )
+            pending += [(item, depth + 1) for item in inner]
+        return super().construct_document(node)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that either version of YAML would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_list(self, data: Any) -> Any:
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+
+
+for _kind, _pattern in _SCALARS.items():
+    for _cls in (_Loader, _Dumper):
+        _cls.add_implicit_resolver(
+            f"tag:yaml.org,2002:{_kind}", re.compile(f"(?:{_pattern})$"), None
+        )
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def _refuse_repeats(mapping: yaml.MappingNode) -> None:
+    lines: dict[tuple[str, str], int] = {}
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            line = key.start_mark.line + 1
+            if (key.tag, key.value) in lines:
+                raise yaml.YAMLError(
+                    f"the key {key.value!r} is on line {lines[key.tag, key.value]} and again on "
+                    f"line {line}; keep one"
+                )
+            lines[key.tag, key.value] = line
+
+
+def parse(text: str, source: object) -> Any:
+    """The value that `text` stands for. `source` names it in errors."""
+    if len(text) > MAX_BYTES:
+        raise ConfigError(f"{source} is longer than the limit of {MAX_BYTES} characters.")
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise ConfigError(f"{source} is not valid YAML{where}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError, IndexError) as error:
+        raise ConfigError(f"{source} cannot be read: {error}.") from None
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than a config's limit of {MAX_BYTES} bytes.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8.") from None
+    values = parse(text, path)
+    if values is not None and not isinstance(values, dict):
+        raise ConfigError(f"{path} should hold settings as `key: value` lines.")
+    return {str(key): value for key, value in (values or {}).items()}
+
+
+def dump(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
