@@ -1,0 +1,124 @@
+"""Distributions over actions.
+
+An action is a float32 vector `[..., size]`: a categorical's elements are indices. Randomness
+comes in as `noise`, uniform in (0, 1), so that a sample depends on its own row of inputs alone.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import tensorflow as tf
+
+_ILLEGAL = -1e9  # Not -inf: zero probability times this is still zero.
+_EDGE = 1e-7  # Keeps noise of exactly 0 or 1 finite.
+
+
+class Distribution(Protocol):
+    size: int
+    noise_size: int
+
+    def mode(self) -> tf.Tensor: ...
+    def sample(self, noise: tf.Tensor) -> tf.Tensor: ...
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor: ...
+    def entropy(self) -> tf.Tensor: ...
+
+
+class Categorical:
+    """G independent choices among N. `logits` and `legal` are `[..., G, N]`."""
+
+    def __init__(self, logits: tf.Tensor, legal: tf.Tensor | None = None) -> None:
+        self.logits = logits if legal is None else tf.where(legal, logits, _ILLEGAL)
+        self.size, self.choices = logits.shape[-2:]
+        self.noise_size = self.size * self.choices
+
+    def mode(self) -> tf.Tensor:
+        return _argmax(self.logits)
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        noise = tf.reshape(tf.clip_by_value(noise, _EDGE, 1 - _EDGE), tf.shape(self.logits))
+        return _argmax(self.logits - tf.math.log(-tf.math.log(noise)))  # Gumbel-max.
+
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+        return _pick(tf.nn.log_softmax(self.logits), action)
+
+    def entropy(self) -> tf.Tensor:
+        log_p = tf.nn.log_softmax(self.logits)
+        return -tf.reduce_sum(tf.exp(log_p) * log_p, (-2, -1))
+
+
+class EpsilonGreedy(Categorical):
+    """Acts on action values `q`, `[..., G, N]`. An action's value is the sum over its G parts."""
+
+    def __init__(self, q: tf.Tensor, legal: tf.Tensor, epsilon: tf.Tensor) -> None:
+        self.q = q
+        self._best = _argmax(tf.where(legal, q, tf.float32.min))
+        uniform = tf.nn.softmax(tf.where(legal, tf.zeros_like(q), _ILLEGAL))
+        greedy = tf.one_hot(tf.cast(self._best, tf.int32), q.shape[-1])
+        p = epsilon * uniform + (1 - epsilon) * greedy
+        super().__init__(tf.math.log(tf.maximum(p, 1e-30)), legal)
+
+    def mode(self) -> tf.Tensor:
+        return self._best
+
+    def value(self, action: tf.Tensor) -> tf.Tensor:
+        return _pick(self.q, action)
+
+
+class Gaussian:
+    """Independent normals. `mean` is `[..., C]` and `log_std` is `[C]`."""
+
+    def __init__(self, mean: tf.Tensor, log_std: tf.Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
+        self.size = mean.shape[-1]
+        self.noise_size = 2 * self.size
+
+    def mode(self) -> tf.Tensor:
+        return self.mean
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        # Box-Muller, since every runtime has a logarithm and a cosine.
+        u, v = tf.split(tf.clip_by_value(noise, _EDGE, 1 - _EDGE), 2, -1)
+        normal = tf.sqrt(-2 * tf.math.log(u)) * tf.cos(2 * math.pi * v)
+        return self.mean + tf.exp(self.log_std) * normal
+
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+        z = (action - self.mean) * tf.exp(-self.log_std)
+        return tf.reduce_sum(-0.5 * z * z - self.log_std - 0.5 * math.log(2 * math.pi), -1)
+
+    def entropy(self) -> tf.Tensor:
+        each = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
+        return tf.reduce_sum(tf.zeros_like(self.mean) + each, -1)
+
+
+class Joint:
+    """Independent distributions side by side."""
+
+    def __init__(self, parts: Sequence[Distribution]) -> None:
+        self.parts = parts
+        self.size = sum(part.size for part in parts)
+        self.noise_size = sum(part.noise_size for part in parts)
+
+    def mode(self) -> tf.Tensor:
+        return tf.concat([part.mode() for part in self.parts], -1)
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        shares = tf.split(noise, [part.noise_size for part in self.parts], -1)
+        return tf.concat([p.sample(x) for p, x in zip(self.parts, shares, strict=True)], -1)
+
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+        shares = tf.split(action, [part.size for part in self.parts], -1)
+        return tf.add_n([p.log_prob(x) for p, x in zip(self.parts, shares, strict=True)])
+
+    def entropy(self) -> tf.Tensor:
+        return tf.add_n([part.entropy() for part in self.parts])
+
+
+def _argmax(scores: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.argmax(scores, -1, tf.int32), tf.float32)
+
+
+def _pick(table: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+    """The sum of the entries of `[..., G, N]` that `[..., G]` chooses."""
+    chosen = tf.one_hot(tf.cast(action, tf.int32), table.shape[-1])
+    return tf.reduce_sum(chosen * table, (-2, -1))

@@ -1,0 +1,1 @@
+"""Keras layers: the cores, and the encoders and normalisers that feed them."""

@@ -1,0 +1,93 @@
+"""Transformer-XL's attention with relative positions (Dai et al. 2019), and layer norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrl.models.mlp import linear
+
+
+class LayerNorm(keras.layers.Layer):
+    """Keras's own uses a fused operation that not every runtime has."""
+
+    def build(self, inputs_shape: Sequence[int | None]) -> None:
+        self.scale = self.add_weight(inputs_shape[-1:], "ones", name="scale")
+        self.shift = self.add_weight(inputs_shape[-1:], "zeros", name="shift")
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        centred = inputs - tf.reduce_mean(inputs, -1, keepdims=True)
+        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + 1e-5) * self.scale + self.shift
+
+
+class RelativeAttention(keras.layers.Layer):
+    """The last T of K rows attend to the rows that they are allowed.
+
+    score(i, j) = ((q_i + u) . k_j + (q_i + v) . R(i - j) W_r) / sqrt(d)
+    """
+
+    def __init__(self, num_heads: int, head_dim: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.num_heads, self.head_dim = num_heads, head_dim
+
+    def build(self, rows_shape: Sequence[int | None]) -> None:
+        width, inner = rows_shape[-1], self.num_heads * self.head_dim
+        self.w_q, self.w_k, self.w_v, self.w_r = (
+            self.add_weight((width, inner), "lecun_uniform", name=f"w_{name}") for name in "qkvr"
+        )
+        self.w_o = self.add_weight((inner, width), "lecun_uniform", name="w_o")
+        self.u, self.v = (
+            self.add_weight((self.num_heads, self.head_dim), "zeros", name=name) for name in "uv"
+        )
+
+    def call(self, rows: tf.Tensor, allowed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Maps `[B, K, D]` and bool `[B, T, K]` to `[B, T, D]` and weights `[B, H, T, K]`."""
+        (length, keys), width = allowed.shape[1:], rows.shape[-1]
+        heads, size = self.num_heads, self.head_dim
+
+        def split(x: tf.Tensor) -> tf.Tensor:  # [B, n, H * d] -> [B, H, n, d]
+            return tf.transpose(tf.reshape(x, [-1, x.shape[1], heads, size]), [0, 2, 1, 3])
+
+        q = split(linear(rows[:, keys - length :], self.w_q))
+        positions = tf.reshape(tf.matmul(_sinusoids(keys, width), self.w_r), [keys, heads, size])
+        by_position = _shift(tf.einsum("bhtd,khd->bhtk", q + self.v[:, None], positions))
+        q += self.u[:, None]
+
+        def attend(by_content: tf.Tensor) -> tf.Tensor:
+            scores = (by_content + by_position) * size**-0.5
+            return tf.nn.softmax(tf.where(allowed[:, None], scores, -1e30))
+
+        if length == 1:
+            # One query: move it into the rows' space instead of projecting K keys and values.
+            # That costs what cached keys would, and the state stays the layer's plain inputs.
+            w_k, w_v = (tf.reshape(w, [width, heads, size]) for w in (self.w_k, self.w_v))
+            probe = tf.einsum("bhd,whd->bhw", q[:, :, 0], w_k)
+            weights = attend(tf.matmul(probe, rows, transpose_b=True)[:, :, None])
+            mixed = tf.einsum("bhw,whd->bhd", tf.matmul(weights[:, :, 0], rows), w_v)
+        else:
+            k, v = split(linear(rows, self.w_k)), split(linear(rows, self.w_v))
+            weights = attend(tf.matmul(q, k, transpose_b=True))
+            mixed = tf.transpose(tf.matmul(weights, v), [0, 2, 1, 3])
+        return linear(tf.reshape(mixed, [-1, length, heads * size]), self.w_o), weights
+
+
+def _sinusoids(count: int, width: int) -> np.ndarray:
+    """Encodings of the distances `count - 1` down to 0, `[count, width]`."""
+    angles = np.outer(np.arange(count)[::-1], 10_000.0 ** (-np.arange(0, width, 2) / width))
+    return np.concatenate([np.sin(angles), np.cos(angles)], 1).astype(np.float32)
+
+
+def _shift(scores: tf.Tensor) -> tf.Tensor:
+    """From `[B, H, T, distance]` to `[B, H, T, key]`: row `i` moves left by `T - 1 - i`.
+
+    What wraps around lands on future keys, which are masked.
+    """
+    heads, length, keys = scores.shape[1:]
+    if length == 1:
+        return scores
+    padded = tf.pad(scores, [(0, 0), (0, 0), (0, 0), (1, 0)])
+    flat = tf.reshape(padded, [-1, heads, length * (keys + 1)])
+    return tf.reshape(flat[:, :, length:], [-1, heads, length, keys])

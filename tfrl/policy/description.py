@@ -1,0 +1,65 @@
+"""All that a client must know to act with a policy: the contents of an export's `tfrl.json`."""
+
+import dataclasses
+import json
+from typing import Any
+
+from tfrl.errors import CheckpointError
+from tfrl.policy.task import Task
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Description:
+    task: Task
+    state_size: int
+    noise_size: int
+    reads_reward: bool
+    extra_inputs: dict[str, float]  # Further float32 `[B]` inputs, with their defaults.
+    algo: str
+    env: str | None = None  # A Gymnasium id, never anything to import.
+    env_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def to_text(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        task = values.pop("task")
+        tensors = {
+            f"{kind}_tensors": [
+                {"name": f.name, "path": f.path, "shape": f.shape, "dtype": f.dtype.name}
+                for f in layout.fields
+            ]
+            for kind, layout in [("observation", task.obs), ("action", task.action)]
+        }
+        whole = {"format_version": FORMAT_VERSION, **values, **task.to_json(), **tensors}
+        return json.dumps(whole, indent=1, allow_nan=False)
+
+    @classmethod
+    def from_text(cls, text: str | bytes, source: object) -> "Description":
+        try:
+            values = json.loads(text)
+            check_version(values["format_version"], FORMAT_VERSION, source)
+            if values["env"] is not None and ":" in values["env"]:
+                raise ValueError(f"its environment {values['env']!r} would import a module")
+            return cls(
+                task=Task.from_json(values),
+                state_size=int(values["state_size"]),
+                noise_size=int(values["noise_size"]),
+                reads_reward=bool(values["reads_reward"]),
+                extra_inputs={name: float(x) for name, x in values["extra_inputs"].items()},
+                algo=values["algo"],
+                env=values["env"] and str(values["env"]),
+                env_config=dict(values["env_config"]),
+            )
+        except CheckpointError:
+            raise
+        except Exception as error:  # Gymnasium refuses a bad space in many ways.
+            raise CheckpointError(f"{source} does not describe a policy: {error!r}") from None
+
+
+def check_version(found: object, known: int, source: object) -> None:
+    if found != known:
+        raise CheckpointError(
+            f"{source} has format version {found!r}, and this tfrl reads version {known}. "
+            "Upgrade tfrl."
+        )
