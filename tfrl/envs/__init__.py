@@ -1,0 +1,1 @@
+"""Making and batching environments, and the built-in tasks."""

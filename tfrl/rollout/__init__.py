@@ -1,0 +1,1 @@
+"""Sampling: the fragment, the worker that fills it, and the pool that keeps workers alive."""
