@@ -1,0 +1,60 @@
+"""Gradients computed on several local devices with `tf.distribute`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfrl.configs.common import Config
+from tfrl.errors import ConfigError
+from tfrl.models.weights import named_variables
+from tfrl.policy.graph import make_network
+from tfrl.policy.network import Network
+
+
+class Replicas:
+    """Splits each minibatch's columns over mirrored copies of a network.
+
+    The network itself stays an ordinary one on the first device, where it is updated, saved and
+    exported exactly as with one learner.
+    """
+
+    def __init__(self, config: Config, network: Network) -> None:
+        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+        self._count, self._xla = config.num_learners, config.xla
+        if len(devices) < self._count:
+            raise ConfigError(
+                f"`num_learners` is {self._count}, but TensorFlow has {len(devices)} "
+                f"{devices[0].device_type} device(s). Lower it."
+            )
+        self._strategy = tf.distribute.MirroredStrategy([d.name for d in devices[: self._count]])
+        with self._strategy.scope():
+            self._copy = make_network(config, network.task)
+        pairs = zip(*(named_variables(n).values() for n in (self._copy, network)), strict=True)
+        self._pairs = [(copy.value, own.value) for copy, own in pairs]
+
+    def gradient(self, gradient: Callable[..., Any], batch: Any) -> tuple[Any, Any, Any]:
+        """What `gradient(network, batch)` would give on one device."""
+        for copy, own in self._pairs:
+            copy.assign(own)
+        width = batch.mask.shape[1]
+        each = math.ceil(width / self._count)
+        total = tf.maximum(tf.reduce_sum(batch.mask), 1.0)
+
+        def part(context: Any) -> Any:
+            columns = tf.range(each) + each * context.replica_id_in_sync_group
+            return batch.columns(tf.where(columns < width, columns, -1))
+
+        @tf.function(jit_compile=self._xla, autograph=False)
+        def share(part: Any, total: tf.Tensor) -> Any:
+            *means, terms = gradient(self._copy, part)
+            weight = tf.reduce_sum(part.mask) / total  # Parts differ in their real rows.
+            rows = {name: tf.broadcast_to(term, part.mask.shape) for name, term in terms.items()}
+            return tf.nest.map_structure(lambda x: x * weight, means), rows
+
+        parts = self._strategy.experimental_distribute_values_from_function(part)
+        means, terms = self._strategy.run(share, (parts, total))
+        vector, metrics = self._strategy.reduce("SUM", means, axis=None)
+        joined = {name: self._strategy.gather(rows, 1)[:, :width] for name, rows in terms.items()}
+        return vector, metrics, joined
