@@ -1,9 +1,63 @@
-"""Reinforcement learning for agents that must remember."""
+"""Reinforcement learning for agents that must remember.
+
+Importing this loads neither TensorFlow nor Ray: each is imported where it is first needed.
+"""
 
 import importlib
-import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tfrl.configs.models import DNCConfig, GRUConfig, GTrXLConfig, LSTMConfig, MLPConfig
+from tfrl.configs.off_policy import ApexConfig, DQNConfig
+from tfrl.configs.on_policy import A2CConfig, A3CConfig, IMPALAConfig, PGConfig, PPOConfig
+from tfrl.envs.ids import register_tasks
+from tfrl.envs.making import EnvContext
 from tfrl.errors import CheckpointError, ConfigError, DataError, Error, WorkerError
+from tfrl.policy.policy import Policy
+from tfrl.registry import register_env, register_model
+from tfrl.training.evaluation import evaluate
+from tfrl.training.loading import export, load_policy
+from tfrl.training.run import train
+from tfrl.training.setup import restore
+
+if TYPE_CHECKING:
+    from tfrl import returns, testing
 
 __version__ = "0.1.0"
+__all__ = [
+    "A2CConfig",
+    "A3CConfig",
+    "ApexConfig",
+    "CheckpointError",
+    "ConfigError",
+    "DNCConfig",
+    "DQNConfig",
+    "DataError",
+    "EnvContext",
+    "Error",
+    "GRUConfig",
+    "GTrXLConfig",
+    "IMPALAConfig",
+    "LSTMConfig",
+    "MLPConfig",
+    "PGConfig",
+    "PPOConfig",
+    "Policy",
+    "WorkerError",
+    "evaluate",
+    "export",
+    "load_policy",
+    "register_env",
+    "register_model",
+    "restore",
+    "returns",
+    "testing",
+    "train",
+]
+
+register_tasks()
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("returns", "testing"):  # These need TensorFlow.
+        return importlib.import_module(f"tfrl.{name}")
+    raise AttributeError(f"module 'tfrl' has no attribute {name!r}")

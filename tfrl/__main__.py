@@ -1,0 +1,5 @@
+"""`python -m tfrl` is the `tfrl` script."""
+
+from tfrl.bin.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The binaries: flags in, calls to the library out. Flags are defined only when one runs."""

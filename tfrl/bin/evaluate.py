@@ -1,0 +1,53 @@
+"""Plays episodes with a policy and reports its score.
+
+tfrl evaluate --policy=runs/demo --episodes=100
+tfrl evaluate --policy=serving/demo --env=tfrl/StatelessCartPole-v0 --seed=1 --json
+"""
+
+import json
+
+from absl import flags
+
+import tfrl
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+
+
+def define_flags() -> None:
+    common.define_policy_flag()
+    flags.DEFINE_integer("episodes", 100, "How many to play.")
+    flags.DEFINE_string("env", None, "Another environment than the one that it was trained in.")
+    common.define_set_flag("env_config.key=value changes the environment.")
+    flags.DEFINE_integer("seed", None, "Makes the episodes repeatable.")
+    flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
+    flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
+    flags.DEFINE_bool("json", False, "Prints one JSON object.")
+
+
+def main() -> None:
+    with common.stdout_to_stderr():
+        scores = tfrl.evaluate(
+            common.required("policy"),
+            FLAGS.episodes,
+            env=FLAGS.env,
+            env_config=common.env_config_from_flags(),
+            seed=FLAGS.seed,
+            explore=FLAGS.explore,
+            target_return=FLAGS.target_return,
+        )
+    if FLAGS.json:
+        print(json.dumps(scores))
+    else:
+        print(
+            f"Mean return {scores['episode_reward_mean']:.4g} over {scores['episodes']} episodes "
+            f"(deviation {scores['episode_reward_std']:.3g}, lowest {min(scores['returns']):.4g}, "
+            f"highest {max(scores['returns']):.4g}); mean length {scores['episode_len_mean']:.4g}."
+        )
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,29 @@
+"""The `tfrl` script: runs one of the binaries."""
+
+import importlib
+import sys
+
+import tfrl
+from tfrl.errors import suggest
+
+COMMANDS = {
+    "train": "Train an agent",
+    "evaluate": "Play episodes with a policy and report its score",
+    "export": "Write a policy for serving",
+}
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if command == "--version":
+        print(tfrl.__version__)
+    elif command in ("--help", "-h", "help"):
+        print("Usage: tfrl COMMAND [--flag=value ...]\n")
+        print("\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()))
+        print("\n`tfrl COMMAND --help` lists a command's flags.")
+    elif command in COMMANDS:
+        sys.argv[:2] = [f"tfrl {command}"]
+        importlib.import_module(f"tfrl.bin.{command}").run()
+    else:
+        print(f"error: Unknown command {command!r}. {suggest(command, COMMANDS)}", file=sys.stderr)
+        sys.exit(2)

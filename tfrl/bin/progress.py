@@ -1,0 +1,66 @@
+"""Training's progress: one live line on a terminal, and plain lines anywhere else."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+_LINE_EVERY_S = 5.0
+
+
+class Progress:
+    """A callback for `tfrl.train`."""
+
+    def __init__(self) -> None:
+        starting = "Starting and compiling..."
+        self._live = Status(starting, console=Console()) if sys.stdout.isatty() else None
+        self._printed_at, self._pending = -math.inf, ""
+        self._before: Mapping[str, Any] | None = None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+        self._flush()
+
+    def __call__(self, result: Mapping[str, Any]) -> None:
+        self._pending = _line(result, self._before)
+        if self._live:
+            self._live.update(Text(self._pending))
+        if time.monotonic() - self._printed_at >= _LINE_EVERY_S:
+            self._before = result
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            print(self._pending, flush=True)
+        self._printed_at, self._pending = time.monotonic(), ""
+
+
+def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
+    """The rate is since the last printed line, which is steadier than one iteration's."""
+    steps, seconds, rate = result["timesteps_total"], result["time_total_s"], result["steps_per_s"]
+    if before:
+        rate = (steps - before["timesteps_total"]) / max(seconds - before["time_total_s"], 1e-9)
+    mean = result["episode_reward_mean"]
+    parts = [
+        f"{seconds:6.1f} s",
+        f"{steps:>10,} steps",
+        f"return {'-' if math.isnan(mean) else format(mean, '.4g'):>7}",
+        f"{result['episodes_total']:>7,} episodes",
+        f"{rate:>7,.0f} steps/s",
+    ]
+    if result["num_worker_restarts"]:
+        parts.append(
+            f"{result['num_healthy_workers']} workers, {result['num_worker_restarts']} restarts"
+        )
+    return "  ".join(parts)

@@ -1,0 +1,105 @@
+"""Trains an agent.
+
+  tfrl train --algo=ppo --env=tfrl/StatelessCartPole-v0 --model=gtrxl --stop_return=150
+  tfrl train --config=my.yaml --set=lr=3e-4 --set=model.memory=64 --run_dir=runs/a
+  tfrl train --run_dir=runs/a --resume --stop_steps=2000000
+
+Settings come from the defaults, then --config, then named flags, then --set; --helpfull lists them.
+Training ends at the first limit, or on Ctrl-C. The exit status is 3 if --stop_return was missed.
+"""
+
+import re
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+import tfrl
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+from tfrl.bin.progress import Progress
+from tfrl.configs import plain, reference, text
+from tfrl.configs.common import Config
+from tfrl.training.run import Limits, stored_config
+
+_NAMED = ("algo", "env", "model", "num_workers", "seed")
+
+
+def define_flags() -> None:
+    flags.DEFINE_string("algo", None, f"One of {', '.join(plain.CONFIGS)}; by default ppo.")
+    flags.DEFINE_string("env", None, "A Gymnasium id, module:id or module:callable.")
+    flags.DEFINE_string("model", None, "mlp (the default), lstm, gru, gtrxl, dnc or module:Class.")
+    flags.DEFINE_integer("num_workers", None, "Ray actors that sample; with 0, the driver does.")
+    flags.DEFINE_integer("seed", None, "Makes a synchronous run repeatable.")
+    flags.DEFINE_string("config", None, "A YAML file of settings, such as a run's config.yaml.")
+    common.define_set_flag("changes any setting. May be repeated.")
+    flags.DEFINE_string(
+        "run_dir", None, "Gets the config, metrics and checkpoints; by default a new one in runs/."
+    )
+    flags.DEFINE_string("export_dir", None, "Gets a SavedModel at the end, as its next version.")
+    flags.DEFINE_bool("resume", False, "Continues the run in --run_dir, or starts it if it is new.")
+    flags.DEFINE_string(
+        "init_from", None, "A run or checkpoint whose weights a new run starts from."
+    )
+    flags.DEFINE_float("stop_return", None, "Stops at this mean return of the last 100 episodes.")
+    flags.DEFINE_float("stop_steps", None, "Stops at this many steps in all.")
+    flags.DEFINE_float("stop_seconds", None, "Stops at this much training time in all.")
+
+
+def config_from_flags() -> Config:
+    values: dict[str, Any] = stored_config(common.required("run_dir")) if FLAGS.resume else {}
+    if FLAGS.config:
+        values |= text.read(FLAGS.config)
+    for name in _NAMED:
+        if FLAGS[name].value is not None:
+            values = plain.override(values, name, FLAGS[name].value)
+    values = common.with_set_flags(values)
+    if FLAGS["import"].value:
+        stored = values.get("imports") or []
+        stored = [stored] if isinstance(stored, str) else stored
+        values["imports"] = list(dict.fromkeys([*stored, *FLAGS["import"].value]))
+    return plain.from_plain(values)
+
+
+def main() -> int:
+    config = config_from_flags()
+    limits = {name: FLAGS[name].value for name in ("stop_return", "stop_steps", "stop_seconds")}
+    run_dir = FLAGS.run_dir or _new_run_dir(config)
+    quoted = shlex.quote(str(run_dir))
+    try:
+        with Progress() as progress:
+            result = tfrl.train(
+                config,
+                run_dir=run_dir,
+                export_dir=FLAGS.export_dir,
+                resume=FLAGS.resume,
+                init_from=FLAGS.init_from,
+                callback=progress,
+                **limits,
+            )
+    except KeyboardInterrupt:
+        if stored_config(run_dir):
+            print(f"To continue: tfrl train --run_dir={quoted} --resume")
+        raise
+    missed = FLAGS.stop_return is not None and not Limits(**limits).solved(result, config)
+    if FLAGS.stop_return is not None:
+        print(f"{'Did not reach' if missed else 'Reached'} a mean return of {FLAGS.stop_return:g}.")
+    print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={quoted}")
+    return 3 if missed else 0
+
+
+def _new_run_dir(config: Config) -> Path:
+    env = re.sub(r"[^\w-]+", "-", str(config.env).rpartition("/")[2])
+    stem = f"runs/{config.algo}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (Path(stem + (f"-{number}" if number > 1 else "")) for number in range(1, 10_000))
+    return next(path for path in paths if not path.exists())
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main, full_help=reference.as_text)
+
+
+if __name__ == "__main__":
+    run()

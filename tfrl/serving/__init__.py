@@ -1,0 +1,1 @@
+"""Exports, and the ways to run them."""

@@ -1,0 +1,1 @@
+"""Execution plans, the Algorithm object, checkpoints, runs and evaluation."""

@@ -1,0 +1,157 @@
+"""A model, its learner and its plan, as one object that trains, saves and exports."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from tfrl.algos.a2c import A2CLearner
+from tfrl.algos.a3c import A3CLearner
+from tfrl.algos.dqn import DQNLearner
+from tfrl.algos.impala import IMPALALearner
+from tfrl.algos.learner import Learner
+from tfrl.algos.pg import PGLearner
+from tfrl.algos.ppo import PPOLearner
+from tfrl.configs.common import Config
+from tfrl.configs.plain import to_plain
+from tfrl.errors import ConfigError, Error
+from tfrl.models import weights
+from tfrl.policy.graph import explore_as, live_policy, make_network
+from tfrl.policy.policy import Policy
+from tfrl.policy.task import Task
+from tfrl.serving.export import export_network
+from tfrl.training import checkpoint
+from tfrl.training.plans.base import Plan
+from tfrl.training.plans.off_policy import ReplayPlan, ShardedReplayPlan
+from tfrl.training.plans.on_policy import GradientPlan, QueuePlan, SyncPlan
+from tfrl.training.plans.sampling import SamplingPlan
+from tfrl.training.tally import Tally
+
+ALGORITHMS: dict[str, tuple[type[Learner], type[Plan]]] = {
+    "pg": (PGLearner, SyncPlan),
+    "a2c": (A2CLearner, SyncPlan),
+    "a3c": (A3CLearner, GradientPlan),
+    "ppo": (PPOLearner, SyncPlan),
+    "impala": (IMPALALearner, QueuePlan),
+    "dqn": (DQNLearner, ReplayPlan),
+    "apex": (DQNLearner, ShardedReplayPlan),
+}
+
+
+class Algorithm:
+    """Made by `config.build()` or `tfrl.restore`. Leaving a `with` block calls `stop()`."""
+
+    def __init__(
+        self, config: Config, resolved: Config, task: Task, saved: checkpoint.Checkpoint | None
+    ) -> None:
+        """`resolved` is `config` with objects in place of names."""
+        self.config = config
+        learner, plan = ALGORITHMS[config.algo]
+        custom = resolved.learner or learner
+        if not (isinstance(custom, type) and issubclass(custom, learner)):
+            raise ConfigError(
+                f"`learner` must be a subclass of {learner.__name__}, not {custom!r}."
+            )
+        state = saved.state if saved else {}
+        self.tally = Tally(config.metrics_window, state.get("tally"))
+        self.network = make_network(resolved, task, self.tally.timesteps)
+        self.learner = custom(resolved, self.network)
+        self._variables = weights.named_variables(self.network)
+        if saved:
+            weights.set_weights(self._variables, saved.arrays("model"))
+            weights.set_weights(self.learner.variables, saved.arrays("learner"))
+            self.learner.state |= state["learner"]
+        self._began: float | None = None
+        self._stopped = False
+        self._latest: dict[str, float] = {}
+        self.plan = plan(resolved, self.learner, self.tally, state.get("plan", {}))
+        try:
+            if saved:
+                self.plan.load_arrays(saved.arrays("plan"))
+        except BaseException:
+            self.stop()
+            raise
+
+    def train(self) -> dict[str, float]:
+        """Runs one iteration, and gives its result: a flat dict of plain numbers."""
+        if self._stopped:
+            raise Error("This algorithm has been stopped; build or restore another.")
+        config, tally = self.config, self.tally
+        if self._began is None:
+            self.plan.wait_until_ready()
+            self._began = time.monotonic() - tally.seconds
+        steps = tally.timesteps + config.timesteps_per_iteration
+        until = time.monotonic() + config.min_iter_time_s
+        self._latest |= self.plan.step()
+        while tally.timesteps < steps or time.monotonic() < until:
+            self._latest |= self.plan.step()
+        explore_as(self.network, config, tally.timesteps)
+        result = tally.result(time.monotonic() - self._began) | self.plan.status()
+        # Until replay has filled there is no update to take the rate from.
+        return (
+            result
+            | {"learner/lr": float(self.learner.settings(tally.timesteps)["lr"])}
+            | self._latest
+        )
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """Acts with the current weights, like a loaded policy."""
+        return live_policy(self.network, self.config)
+
+    @property
+    def learner_thread(self) -> threading.Thread | None:
+        return self.plan.learner_thread
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """The network's weights and normalisers, by name."""
+        with self.plan.lock:
+            return weights.get_weights(self._variables)
+
+    def set_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        with self.plan.lock:
+            weights.set_weights(self._variables, values)
+            self.plan.weights_changed()
+
+    def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
+        """Calls `fn(env)` on every environment, and again on those of any replaced worker."""
+        if not isinstance(self.plan, SamplingPlan):
+            raise ConfigError(f"{self.config.algo} learns from files, and has no environments.")
+        return self.plan.foreach_env(fn)
+
+    def save(self, path: str | Path) -> Path:
+        """Writes a checkpoint into the directory `path`, replacing one that is there."""
+        path = Path(path).expanduser()
+        with self.plan.lock:
+            state = {
+                "tally": self.tally.to_json(),
+                "learner": dict(self.learner.state),
+                "plan": self.plan.state(),
+            }
+            groups = {
+                "model": self.get_weights(),
+                "learner": weights.get_weights(self.learner.variables),
+            }
+        groups["plan"] = self.plan.arrays()
+        checkpoint.write(path, to_plain(self.config), self.network.task, state, groups)
+        return path
+
+    def export(self, export_dir: str | Path) -> Path:
+        """Writes a SavedModel as the next numbered version in `export_dir`, and gives its path."""
+        with self.plan.lock:
+            return export_network(self.network, self.config, export_dir)
+
+    def stop(self) -> None:
+        """Ends every thread and process, and closes every environment. Safe to call twice."""
+        self._stopped = True
+        self.plan.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

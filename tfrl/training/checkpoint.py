@@ -1,0 +1,137 @@
+"""Checkpoints: a JSON manifest and the arrays that it names. No pickle, and no TensorFlow.
+
+Replacing the manifest is the one step that commits a save, so a directory always holds a whole
+checkpoint or none.
+"""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import re
+import uuid
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfrl import files
+from tfrl.configs import text
+from tfrl.errors import CheckpointError
+from tfrl.policy.description import check_version
+from tfrl.policy.task import Task
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+_ARRAYS = re.compile(r"arrays-[0-9a-f]{8}\.npz")
+_MAX_MANIFEST_BYTES = 64 << 20
+_log = logging.getLogger("tfrl")
+
+
+class DamagedError(CheckpointError):
+    """Unlike a version from the future, a reason to try an older checkpoint."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: dict[str, Any]  # Plain values: reading them imports nothing.
+    task: Task
+    state: dict[str, Any]
+    arrays_file: Path
+
+    def arrays(self, group: str) -> dict[str, np.ndarray]:
+        """The arrays of `model`, `learner` or `plan`."""
+        try:
+            with np.load(self.arrays_file, allow_pickle=False) as archive:
+                if any(m.compress_type != zipfile.ZIP_STORED for m in archive.zip.infolist()):
+                    raise ValueError("it is compressed, and could expand without limit")
+                names = [name for name in archive.files if name.startswith(f"{group}/")]
+                return {name.removeprefix(f"{group}/"): archive[name] for name in names}
+        except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+            raise DamagedError(f"{self.arrays_file} is damaged: {error}") from None
+
+
+def write(
+    directory: Path,
+    config: dict[str, Any],
+    task: Task,
+    state: Mapping[str, Any],
+    groups: Mapping[str, Mapping[str, np.ndarray]],
+) -> None:
+    arrays: Any = {f"{g}/{name}": x for g, group in groups.items() for name, x in group.items()}
+    arrays_file = directory / f"arrays-{uuid.uuid4().hex[:8]}.npz"
+    with files.writing(f"the checkpoint {directory}"):
+        directory.mkdir(parents=True, exist_ok=True)
+        with files.replacing(arrays_file) as file:
+            np.savez(file, **arrays)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "config": text.dump(config).splitlines(),  # YAML keeps infinities and numbers as keys.
+            **task.to_json(),
+            "state": state,
+            "arrays": arrays_file.name,
+            "arrays_sha256": _file_digest(arrays_file),
+        }
+        with files.replacing(directory / MANIFEST) as file:
+            file.write(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode())
+        for old in directory.iterdir():
+            if old != arrays_file and _ARRAYS.fullmatch(old.name.removesuffix(files.PARTIAL)):
+                old.unlink()
+
+
+def candidates(path: Path) -> list[Path]:
+    """`path` if it is a checkpoint, or else the checkpoints of the run there, newest first."""
+    if (path / MANIFEST).exists():
+        return [path]
+    numbered = files.numbered(path / "checkpoints") or files.numbered(path)
+    return [directory for directory in reversed(numbered) if (directory / MANIFEST).exists()]
+
+
+def read(path: str | Path) -> Checkpoint:
+    """A checkpoint, or a run's newest whole one. A damaged one is named and never partly loaded."""
+    path = Path(path).expanduser()
+    found = candidates(path)
+    if not found:
+        reason = "holds no checkpoint" if path.exists() else "does not exist"
+        raise CheckpointError(f"{path} {reason}. Give a run directory, or one from `algo.save`.")
+    for directory in found[:-1]:
+        try:
+            return _read(directory)
+        except DamagedError as error:
+            _log.warning("%s Using the checkpoint before it.", error)
+    return _read(found[-1])
+
+
+def _read(directory: Path) -> Checkpoint:
+    source = directory / MANIFEST
+    try:
+        if source.stat().st_size > _MAX_MANIFEST_BYTES:
+            raise ValueError(f"it is larger than {_MAX_MANIFEST_BYTES} bytes")
+        manifest = json.loads(source.read_bytes())
+        check_version(manifest["format_version"], FORMAT_VERSION, source)
+        if manifest.pop("sha256") != _digest(manifest):
+            raise ValueError("its checksum does not match")
+        if not _ARRAYS.fullmatch(manifest["arrays"]):
+            raise ValueError(f"it names the file {manifest['arrays']!r}")
+        config = dict(text.parse("\n".join(manifest["config"]), source))
+        task, state = Task.from_json(manifest), dict(manifest["state"])
+        source = directory / manifest["arrays"]
+        if _file_digest(source) != manifest["arrays_sha256"]:
+            raise ValueError("its checksum does not match")
+    except CheckpointError:
+        raise
+    except Exception as error:  # Damage shows in too many ways to list.
+        raise DamagedError(f"{source} is damaged: {type(error).__name__}: {error}.") from None
+    return Checkpoint(directory, config, task, state, source)
+
+
+def _digest(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

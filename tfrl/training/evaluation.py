@@ -1,0 +1,124 @@
+"""Playing whole episodes with a policy, exactly as a client would."""
+
+import itertools
+import logging
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tfrl import registry
+from tfrl.configs import plain
+from tfrl.configs.models import resolve_model
+from tfrl.envs.batch import as_reward
+from tfrl.envs.making import EnvContext, close_env, find_env, make_env
+from tfrl.errors import ConfigError
+from tfrl.policy.policy import Policy
+from tfrl.policy.task import Task
+from tfrl.training import checkpoint
+from tfrl.training.loading import load_policy
+
+_log = logging.getLogger("tfrl")
+
+
+def evaluate(
+    policy: str | Path | Policy,
+    episodes: int = 100,
+    *,
+    env: Any = None,
+    env_config: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    explore: bool = False,
+    target_return: float | None = None,
+    max_steps: int = 100_000,
+) -> dict[str, Any]:
+    """Plays `episodes` episodes, and gives their returns with summary figures.
+
+    Args:
+      policy: A policy, or whatever `load_policy` takes. A run's environment and classes are
+        imported, so trust it like a script.
+      episodes: How many to play.
+      env: Another environment than the one that it was trained in.
+      env_config: Settings to change in its own environment, or all those of another.
+      seed: Episode `i` is reset with `seed + i`.
+      explore: Samples actions instead of acting greedily.
+      target_return: What a Decision Transformer is asked for.
+      max_steps: Cuts off an episode that would not end.
+    """
+    for name, value, least in [
+        ("episodes", episodes, 1),
+        ("max_steps", max_steps, 1),
+        ("seed", seed or 0, 0),
+    ]:
+        if not hasattr(value, "__index__") or value < least:
+            raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")
+    loaded, instance = open_policy(policy, env, env_config)
+    returns, lengths = [], []
+    try:
+        loaded.seed(seed)
+        for i in range(episodes):
+            steps = play(
+                loaded,
+                instance,
+                seed if seed is None else seed + i,
+                explore=explore,
+                target_return=target_return,
+            )
+            rewards = [reward for _, reward, _ in itertools.islice(steps, max_steps)]
+            returns.append(math.fsum(rewards))
+            lengths.append(len(rewards))
+    finally:
+        close_env(instance)
+    if max_steps in lengths:
+        _log.warning("%d episodes were cut off at %d steps.", lengths.count(max_steps), max_steps)
+    return {
+        "episodes": episodes,
+        "episode_reward_mean": statistics.fmean(returns),
+        "episode_reward_std": statistics.pstdev(returns),
+        "episode_len_mean": statistics.fmean(lengths),
+        "returns": returns,
+    }
+
+
+def play(
+    policy: Any, env: Any, seed: int | None, **options: Any
+) -> Iterator[tuple[Any, float, Any]]:
+    """One episode: each step's action, its reward, and the state after choosing it."""
+    (obs, _), state, reward, done = env.reset(seed=seed), None, None, False
+    while not done:
+        action, state = policy.act(obs, state, reward=reward, **options)
+        obs, reward, terminated, truncated, _ = env.step(action)
+        reward, done = as_reward(reward), terminated or truncated
+        yield action, reward, state
+
+
+def open_policy(
+    source: str | Path | Policy, env: Any, env_config: Mapping[str, Any] | None
+) -> tuple[Policy, Any]:
+    """A policy, and a new environment for it to play in."""
+    if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
+        config = plain.from_plain(checkpoint.read(source).config)
+        for module in config.imports:
+            registry.import_module(module)
+        resolve_model(config.model)  # Imports its classes, which `load_policy` will not.
+        own = config.env, config.env_config
+        if env is not None:
+            find_env(env)  # A misspelt name should not wait for TensorFlow.
+        policy = load_policy(source)
+    else:
+        policy = source if isinstance(source, Policy) else load_policy(source)
+        own = policy.trained_in
+    if env is None and own[0] is None:
+        raise ConfigError("This policy does not say which environment it is for: give --env.")
+    if env is None or env == own[0]:
+        env, env_config = own[0], {**own[1], **(env_config or {})}
+    plain.refuse_unsaved({"env": env, "env_config": env_config})
+    instance = make_env(find_env(env), EnvContext(env_config))
+    try:
+        task = Task(instance.observation_space, instance.action_space)
+        policy.description.task.require_match(task, str(env))
+    except BaseException:
+        close_env(instance)
+        raise
+    return policy, instance

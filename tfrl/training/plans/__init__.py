@@ -1,0 +1,1 @@
+"""How data moves between workers and a learner."""

@@ -1,0 +1,149 @@
+"""Training from start to finish: limits, logging, checkpoints and the final export."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tfrl import files
+from tfrl.configs import plain, text
+from tfrl.configs.common import Config
+from tfrl.errors import ConfigError
+from tfrl.training import checkpoint, setup
+from tfrl.training.run_directory import CONFIG, RunDirectory
+from tfrl.training.signals import Interrupted, Signals
+
+if TYPE_CHECKING:
+    from tfrl.training.algorithm import Algorithm
+
+Result = dict[str, Any]
+_log = logging.getLogger("tfrl")
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    stop_return: float | None = None
+    stop_steps: float | None = None
+    stop_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            least = -math.inf if name == "stop_return" else 0
+            if value is not None and not (hasattr(value, "__float__") and value > least):
+                kind = "a number" if name == "stop_return" else "a number above 0"
+                raise ConfigError(f"`{name}` must be {kind}, not {value!r}.")
+
+    def solved(self, result: Mapping[str, Any], config: Config) -> bool:
+        """Whether a full window of episodes has reached `stop_return`."""
+        full = result["episodes_in_window"] >= config.metrics_window
+        return (
+            self.stop_return is not None
+            and full
+            and result["episode_reward_mean"] >= self.stop_return
+        )
+
+    def reached(self, result: Mapping[str, Any], config: Config) -> bool:
+        return (
+            self.solved(result, config)
+            or result["timesteps_total"] >= (self.stop_steps or math.inf)
+            or result["time_total_s"] >= (self.stop_seconds or math.inf)
+        )
+
+
+def train(
+    config: Config | None = None,
+    *,
+    run_dir: str | Path | None = None,
+    stop_return: float | None = None,
+    stop_steps: float | None = None,
+    stop_seconds: float | None = None,
+    export_dir: str | Path | None = None,
+    resume: bool = False,
+    init_from: str | Path | None = None,
+    callback: Callable[[Result], Any] | None = None,
+) -> Result:
+    """Trains until the first limit, and gives the last result.
+
+    Args:
+      config: What to train. When resuming, None means the run's own.
+      run_dir: Where the config, metrics and checkpoints go. With None, nothing is kept.
+      stop_return: A mean return of the last `metrics_window` episodes.
+      stop_steps: A `timesteps_total`.
+      stop_seconds: A `time_total_s`.
+      export_dir: Gets a SavedModel at the end, as its next version.
+      resume: Continues from the newest checkpoint in `run_dir`, or starts if there is none.
+      init_from: A run or checkpoint whose weights and normalisers a new run starts from.
+      callback: Called with each result. Returning True stops training.
+
+    SIGINT and SIGTERM save a checkpoint, then raise a `KeyboardInterrupt`.
+    """
+    limits = Limits(stop_return, stop_steps, stop_seconds)
+    if resume and run_dir is None:
+        raise ConfigError("`resume` needs the `run_dir` to continue.")
+    if config is None:
+        config = plain.from_plain(stored_config(run_dir, required=True) if resume else {})
+    if not isinstance(config, Config):
+        raise ConfigError(
+            f"`config` must be a config, such as tfrl.PPOConfig(...), not {config!r}."
+        )
+    if export_dir is not None:
+        files.require_writable(Path(export_dir).expanduser(), "export_dir")
+
+    with contextlib.ExitStack() as cleanup:
+        run = None if run_dir is None else cleanup.enter_context(RunDirectory(run_dir, resume))
+        if run and resume and checkpoint.candidates(run.path):
+            algorithm = setup.resume_from(checkpoint.read(run.path), config)
+        else:
+            algorithm = config.build() if init_from is None else setup.start_from(init_from, config)
+        cleanup.enter_context(algorithm)
+        result = _loop(algorithm, run, limits, callback)
+        if export_dir is not None:
+            _log.info("Exported %s", algorithm.export(export_dir))
+        return result
+
+
+def stored_config(run_dir: Any, required: bool = False) -> dict[str, Any]:
+    """The settings of the run in `run_dir`; none if there is no run yet."""
+    path = Path(run_dir).expanduser() / CONFIG
+    if required and not path.exists():
+        raise ConfigError(
+            f"{run_dir} holds no run to resume, and no config was given to start one."
+        )
+    return text.read(path) if path.exists() else {}
+
+
+def _loop(
+    algorithm: "Algorithm", run: RunDirectory | None, limits: Limits, callback: Any
+) -> Result:
+    config, tally = algorithm.config, algorithm.tally
+    result = run.begin(algorithm, tally.iterations, tally.timesteps) if run else None
+    saved_iteration, saved_at = tally.iterations, time.monotonic()
+
+    def save() -> None:
+        nonlocal saved_iteration, saved_at
+        if run and tally.iterations > saved_iteration:
+            saved_iteration = tally.iterations  # First: a save that fails is not tried twice.
+            run.save(algorithm, tally.iterations)
+            saved_at = time.monotonic()
+
+    with Signals() as signals:
+        try:
+            while not signals.received and not (result and limits.reached(result, config)):
+                with signals.interruptible():
+                    result = algorithm.train()
+                    if run:
+                        run.log(result)
+                    if callback and callback(result) is True:
+                        break
+                if time.monotonic() - saved_at >= config.checkpoint_every_s:
+                    save()
+        finally:  # Also when an environment or the callback raised: the weights are sound.
+            save()
+    if signals.received:
+        raise Interrupted(signals.received)
+    assert result
+    return result

@@ -1,0 +1,111 @@
+"""From a config or a checkpoint to an Algorithm. What can fail does so before TensorFlow loads."""
+
+import contextlib
+import logging
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tfrl import registry
+from tfrl.configs import plain
+from tfrl.configs.common import Config
+from tfrl.configs.models import resolve_model
+from tfrl.envs.making import EnvContext, close_env, find_env, make_env
+from tfrl.errors import ConfigError
+from tfrl.policy.task import Task
+from tfrl.training import checkpoint
+
+if TYPE_CHECKING:
+    from tfrl.training.algorithm import Algorithm
+
+_log = logging.getLogger("tfrl")
+
+
+def build(config: Config, saved: checkpoint.Checkpoint | None = None) -> "Algorithm":
+    plain.refuse_unsaved(config)
+    if config.seed is None:
+        config = config.replace(seed=secrets.randbelow(2**31))
+    for module in config.imports:
+        registry.import_module(module)
+    learner = registry.find(config.learner) if isinstance(config.learner, str) else config.learner
+    resolved = config.replace(
+        env=find_env(config.env), model=resolve_model(config.model), learner=learner
+    )
+    task = _probe(resolved)
+    if saved:
+        saved.task.require_match(task, "the environment")
+        task = saved.task
+    for notice in config.notices():
+        _log.warning(notice)
+    _size_threads(config)
+
+    from tfrl.training.algorithm import Algorithm
+
+    return Algorithm(config, resolved, task, saved)
+
+
+def restore(path: str | Path, **overrides: Any) -> "Algorithm":
+    """Continues from a checkpoint, or from a run directory's newest, with any settings changed.
+
+    This imports the environment and classes that the stored config names: trust it like a script.
+    """
+    saved = checkpoint.read(path)
+    values = saved.config
+    for key, value in overrides.items():
+        values = plain.override(values, key, value)
+    return resume_from(saved, plain.from_plain(values))
+
+
+def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
+    if config.algo != saved.config["algo"]:
+        raise ConfigError(
+            f"{saved.path} is a {saved.config['algo']} run, and cannot go on as {config.algo}. To "
+            "start a new run from its weights, use `init_from`."
+        )
+    return build(
+        config if config.seed is not None else config.replace(seed=saved.config["seed"]), saved
+    )
+
+
+def start_from(path: str | Path, config: Config) -> "Algorithm":
+    """A new run with a checkpoint's weights and normalisers, and its model unless one is given."""
+    saved = checkpoint.read(path)
+    stored = plain.from_plain(saved.config)
+    if "model" not in config.model_fields_set:
+        for module in config.imports:
+            registry.import_module(module)
+        config = config.replace(model=resolve_model(stored.model, may_import=False))
+    with contextlib.ExitStack() as cleanup:
+        algorithm = cleanup.enter_context(build(config))
+        saved.task.require_match(algorithm.network.task, "the environment")
+        try:
+            algorithm.set_weights(saved.arrays("model"))
+        except ConfigError as error:
+            raise ConfigError(
+                f"`init_from` {path} has another model than this run: {error}"
+            ) from None
+        cleanup.pop_all()
+    return algorithm
+
+
+def _probe(config: Config) -> Task:
+    env = make_env(config.env, EnvContext(config.env_config))
+    try:
+        return Task(env.observation_space, env.action_space)
+    finally:
+        close_env(env)
+
+
+def _size_threads(config: Config) -> None:
+    import tensorflow as tf
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = config.num_threads or max((cores or 1) - getattr(config, "num_workers", 0), 1)
+    current = tf.config.threading.get_intra_op_parallelism_threads()
+    if config.num_threads or not (current or "TF_NUM_INTRAOP_THREADS" in os.environ):
+        try:
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+        except RuntimeError:
+            if config.num_threads:
+                _log.warning("`num_threads` has no effect: TensorFlow has already started.")

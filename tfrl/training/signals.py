@@ -1,0 +1,58 @@
+"""Stopping on SIGINT or SIGTERM at a point where the run can be saved."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_GRACE_S = 10.0
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+class Signals:
+    """Inside the block, a signal is noted. It interrupts only `interruptible` code, and then only
+    when it is repeated or ten seconds old: an iteration is given the time to finish."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+        self._timer: threading.Timer | None = None
+        self._may_interrupt = False
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        self._may_interrupt = True
+        try:
+            yield
+        except Interrupted:
+            pass
+        finally:
+            self._may_interrupt = False
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self.received is None:
+            self.received = number
+            self._timer = threading.Timer(_GRACE_S, os.kill, (os.getpid(), number))
+            self._timer.start()
+        elif self._may_interrupt:
+            raise Interrupted(number)
