@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
 
 from tfrl import registry
+from tfrl.envs import old_gym
 from tfrl.errors import ConfigError, suggest
 
 
@@ -48,6 +49,8 @@ def find_env(env: Any) -> EnvMaker:
             return found
     if spec := _spec(name):
         return _FromSpec(spec)
+    if maker := old_gym.find_registered(name):
+        return maker
     known = [*registry.ENVS, *gymnasium.registry]
     raise ConfigError(
         f"Unknown environment {name!r}. {suggest(name, known)} For one that a module registers, "
@@ -99,7 +102,7 @@ def make_env(maker: EnvMaker, context: EnvContext) -> Any:
     for name in ("observation_space", "action_space", "reset", "step"):
         if not hasattr(env, name):
             raise ConfigError(f"{env!r} is not a Gymnasium environment: it has no `{name}`.")
-    return env
+    return old_gym.OldGym(env) if old_gym.is_old(env) else env
 
 
 def close_env(env: Any) -> None:
