@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.configs.models import DNCConfig, GRUConfig, GTrXLConfig, LSTMConfig, MLPConfig
 from tfrl.configs.off_policy import ApexConfig, DQNConfig
+from tfrl.configs.offline import BCConfig, DTConfig
 from tfrl.configs.on_policy import A2CConfig, A3CConfig, IMPALAConfig, PGConfig, PPOConfig
+from tfrl.data.episodes import Episodes
 from tfrl.envs.ids import register_tasks
 from tfrl.envs.making import EnvContext
 from tfrl.errors import CheckpointError, ConfigError, DataError, Error, WorkerError
@@ -27,12 +29,15 @@ __all__ = [
     "A2CConfig",
     "A3CConfig",
     "ApexConfig",
+    "BCConfig",
     "CheckpointError",
     "ConfigError",
     "DNCConfig",
     "DQNConfig",
+    "DTConfig",
     "DataError",
     "EnvContext",
+    "Episodes",
     "Error",
     "GRUConfig",
     "GTrXLConfig",

@@ -91,6 +91,26 @@ class Gaussian:
         return tf.reduce_sum(tf.zeros_like(self.mean) + each, -1)
 
 
+class Point:
+    """No spread: a sample is `mean`, and `log_prob` is minus the squared error."""
+
+    def __init__(self, mean: tf.Tensor) -> None:
+        self.mean, self.size = mean, mean.shape[-1]
+        self.noise_size = self.size  # Unused, but not every runtime takes an empty tensor.
+
+    def mode(self) -> tf.Tensor:
+        return self.mean
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        return self.mean
+
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+        return -tf.reduce_sum(tf.square(action - self.mean), -1)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.zeros_like(self.mean[..., 0])
+
+
 class Joint:
     """Independent distributions side by side."""
 

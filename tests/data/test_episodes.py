@@ -63,9 +63,9 @@ def test_files_may_each_count_their_episodes_from_zero(tmp_path):
         load(tmp_path, {"eps_id": [0, 1]}, {"eps_id": [0, 1]})
 
 
-def test_joining_files_without_ids_is_said_aloud(tmp_path):
-    with pytest.warns(UserWarning, match=r"0\.json stops within an episode"):
-        assert load(tmp_path, {"dones": [1, 0]}, {"dones": [1]})[0] == [[0], [1, 2]]
+def test_joining_files_without_ids_is_said_aloud(tmp_path, caplog):
+    assert load(tmp_path, {"dones": [1, 0]}, {"dones": [1]})[0] == [[0], [1, 2]]
+    assert "0.json stops within an episode" in caplog.text
 
 
 def test_step_numbers_find_ends_and_shuffled_rows(tmp_path):
@@ -158,10 +158,10 @@ def test_data_is_checked_against_given_spaces(given, message):
         Episodes.from_arrays(*list(files.STEPS.values())[:3], **given)
 
 
-def test_actions_stored_in_unit_range_draw_a_warning_and_have_a_setting():
+def test_actions_stored_in_unit_range_draw_a_warning_and_have_a_setting(caplog):
     layout, stored = Layout(spaces.Box(-2, 4, (1,)), "action"), np.array([[-1], [0], [1.0]])
-    with pytest.warns(UserWarning, match="actions_in_input_normalized"):
-        fitting.bound_actions(stored, layout, "a", normalized=False, clip=False)
+    fitting.bound_actions(stored, layout, "a", normalized=False, clip=False)
+    assert "actions_in_input_normalized" in caplog.text
     scaled = fitting.bound_actions(stored, layout, "a", normalized=True, clip=False)
     assert scaled.tolist() == [[-2], [1], [4]]
 

@@ -154,10 +154,10 @@ def test_text_as_people_save_it_reads_the_same(variant, path):
     assert_is_steps(Episodes.load(path))
 
 
-def test_a_row_of_units_is_skipped_aloud(path):
+def test_a_row_of_units_is_skipped_aloud(path, caplog):
     path.write_text(CSV.replace("\n", "\n,m,m/s2,,points,,\n", 1))
-    with pytest.warns(UserWarning, match="line 2"):
-        assert_is_steps(Episodes.load(path))
+    assert_is_steps(Episodes.load(path))
+    assert "line 2 has no numbers" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -354,7 +354,6 @@ def mutate(data, rng):
     return data[:at] if rng.random() < 0.1 else data[:at] + new + data[at + size :]
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [*WRITERS, "pickle"])
 def test_a_damaged_file_gives_sound_episodes_or_an_error(kind, path):
     """TFRL_FUZZ sets the number of mutations of each format."""

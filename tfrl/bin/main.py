@@ -10,6 +10,8 @@ COMMANDS = {
     "train": "Train an agent",
     "evaluate": "Play episodes with a policy and report its score",
     "export": "Write a policy for serving",
+    "collect": "Record episodes as an offline data set",
+    "data": "Say what an offline data set holds",
 }
 
 

@@ -59,6 +59,8 @@ def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
         f"{result['episodes_total']:>7,} episodes",
         f"{rate:>7,.0f} steps/s",
     ]
+    if "holdout_loss" in result:
+        parts.append(f"held-out loss {result['holdout_loss']:.4g}")
     if result["num_worker_restarts"]:
         parts.append(
             f"{result['num_healthy_workers']} workers, {result['num_worker_restarts']} restarts"

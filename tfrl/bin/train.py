@@ -24,12 +24,13 @@ from tfrl.configs import plain, reference, text
 from tfrl.configs.common import Config
 from tfrl.training.run import Limits, stored_config
 
-_NAMED = ("algo", "env", "model", "num_workers", "seed")
+_NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
 
 
 def define_flags() -> None:
     flags.DEFINE_string("algo", None, f"One of {', '.join(plain.CONFIGS)}; by default ppo.")
     flags.DEFINE_string("env", None, "A Gymnasium id, module:id or module:callable.")
+    flags.DEFINE_string("data", None, "For dt and bc: logged episodes, as a file, folder or glob.")
     flags.DEFINE_string("model", None, "mlp (the default), lstm, gru, gtrxl, dnc or module:Class.")
     flags.DEFINE_integer("num_workers", None, "Ray actors that sample; with 0, the driver does.")
     flags.DEFINE_integer("seed", None, "Makes a synchronous run repeatable.")
@@ -91,7 +92,7 @@ def main() -> int:
 
 
 def _new_run_dir(config: Config) -> Path:
-    env = re.sub(r"[^\w-]+", "-", str(config.env).rpartition("/")[2])
+    env = re.sub(r"[^\w-]+", "-", str(config.env or "offline").rpartition("/")[2])
     stem = f"runs/{config.algo}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path(stem + (f"-{number}" if number > 1 else "")) for number in range(1, 10_000))
     return next(path for path in paths if not path.exists())

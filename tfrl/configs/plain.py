@@ -8,6 +8,7 @@ from tfrl import registry
 from tfrl.configs.base import Settings
 from tfrl.configs.common import Config
 from tfrl.configs.off_policy import ApexConfig, DQNConfig
+from tfrl.configs.offline import BCConfig, DTConfig
 from tfrl.configs.on_policy import A2CConfig, A3CConfig, IMPALAConfig, PGConfig, PPOConfig
 from tfrl.errors import ConfigError, suggest
 
@@ -15,7 +16,7 @@ FORMAT_VERSION = 1
 CONFIGS: dict[str, type[Config]] = {
     cls.algo: cls
     for cls in (PGConfig, A2CConfig, A3CConfig, PPOConfig, IMPALAConfig, DQNConfig, ApexConfig)
-}
+} | {"dt": DTConfig, "bc": BCConfig}
 _UNSAVED = "<not saved: "
 
 

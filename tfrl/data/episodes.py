@@ -131,15 +131,27 @@ class Episodes:
         if action_space is None:
             action_space = fitting.infer(table.actions, "action") if inferred else stated[1]
         assert action_space is not None
-        for own, wanted in zip(stated, (obs_space, action_space), strict=True):
-            if isinstance(own, spaces.Dict) and not isinstance(wanted, spaces.Dict):
-                # Stored keys are sorted, so they give no order in which to fill a vector.
-                raise DataError(f"{source} has the space {own}, which does not fit {wanted}.")
+        _require_keys(stated, (obs_space, action_space), source)
         return cls(
             fitting.conform(table.obs, Layout(obs_space, "obs"), source),
             fitting.conform(table.actions, Layout(action_space, "action"), source),
             *(table.rewards, table.terminated, table.truncated, ends),
             *(obs_space, action_space, source, inferred),
+        )
+
+    def in_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> "Episodes":
+        """The same steps, checked against an environment's spaces and shaped like them."""
+        own = self.observation_space, self.action_space
+        _require_keys(own, (observation_space, action_space), self.source)
+        return dataclasses.replace(
+            self,
+            observations=fitting.conform(
+                self.observations, Layout(observation_space, "obs"), self.source
+            ),
+            actions=fitting.conform(self.actions, Layout(action_space, "action"), self.source),
+            observation_space=observation_space,
+            action_space=action_space,
+            inferred=False,
         )
 
     def save(self, path: PathLike) -> None:
@@ -183,3 +195,10 @@ class Episodes:
                 f"{self.steps - 1}, is marked as an end, so no return is known. Add end flags or "
                 "episode ids, or set episode_length to cut the log into episodes."
             )
+
+
+def _require_keys(own: Iterable[Any], wanted: Iterable[spaces.Space], source: str) -> None:
+    """A space's keys are sorted, so they give no order in which to fill a vector."""
+    for old, new in zip(own, wanted, strict=True):
+        if isinstance(old, spaces.Dict) and not isinstance(new, spaces.Dict):
+            raise DataError(f"The space of {source} is {old}, which does not fit {new}.")

@@ -1,6 +1,6 @@
 """Spaces for data that states none, and data as the arrays of given spaces."""
 
-import warnings
+import logging
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,15 @@ from tfrl.data.columns import Tree, leaves, map_leaves
 from tfrl.errors import ConfigError, DataError
 from tfrl.spaces import Field, Layout
 
+_log = logging.getLogger("tfrl")
 _MAX_CHOICES = 1024  # Whole numbers over a wider range than this are taken for a quantity.
 _BLOCK = 1 << 16  # Rows checked at a time, so that checks take no memory to speak of.
 
 
 def infer(tree: Tree, root: str, key: Any = None) -> spaces.Space:
     """The space that `obs` or `action` arrays seem to come from."""
-    if isinstance(tree, dict):  # As pairs, which keep the order of the columns.
-        return spaces.Dict([(name, infer(part, root, name)) for name, part in tree.items()])
+    if isinstance(tree, dict):
+        return spaces.Dict({name: infer(part, root, name) for name, part in tree.items()})
     if isinstance(tree, tuple):
         return spaces.Tuple([infer(part, root, index) for index, part in enumerate(tree)])
     shape, kind = tree.shape[1:], tree.dtype.kind
@@ -37,9 +38,12 @@ def infer(tree: Tree, root: str, key: Any = None) -> spaces.Space:
         return spaces.MultiDiscrete((high - start + 1).astype(int), start=start.astype(int))
     if root == "obs":
         return spaces.Box(-np.inf, np.inf, (1,))
-    low, high = np.atleast_1d(low.astype(np.float32), high.astype(np.float32))
-    margin = np.where(low == high, np.maximum(1, np.abs(low) / 8), 0).astype(np.float32)
-    return spaces.Box(low - margin, high + margin)
+    # Outwards to round numbers, which the true bounds are likely to be: -1.9993 becomes -2.
+    low, high = np.atleast_1d(low, high)
+    margin = np.where(low == high, np.maximum(1, np.abs(low) / 8), 0)
+    unit = 10 ** (np.floor(np.log10(high - low + 2 * margin)) - 1)
+    low, high = np.floor((low - margin) / unit + 1e-3), np.ceil((high + margin) / unit - 1e-3)
+    return spaces.Box((low * unit).astype(np.float32), (high * unit).astype(np.float32))
 
 
 def _blocks(array: np.ndarray) -> list[np.ndarray]:
@@ -147,11 +151,10 @@ def bound_actions(
             )
         wider = index in bounded and max(-low.min(), high.max()) > 1.1
         if wider and not normalized and np.abs(array).max() <= 1.001:
-            warnings.warn(
+            _log.warning(
                 f"Every {field.label} in {source} lies in [-1, 1], but the space is {field.space}. "
                 "If -1 and 1 stand for its bounds, as in RLlib's logs, set "
-                "actions_in_input_normalized=true.",
-                stacklevel=2,
+                "actions_in_input_normalized=true."
             )
         arrays[index] = np.clip(array, low, high).astype(field.dtype)
     return layout.nest(arrays)

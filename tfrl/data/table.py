@@ -2,9 +2,9 @@
 
 import bisect
 import dataclasses
+import logging
 import math
 import mmap
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +15,7 @@ from tfrl.data import limits
 from tfrl.data.columns import FLAGS, Chunk, Tree, leaves, map_leaves
 from tfrl.errors import DataError
 
+_log = logging.getLogger("tfrl")
 # A run is a stretch of rows that certainly belong to one episode. Ids and step numbers are kept
 # for each run and not for each row, or they would take as much memory as the data.
 _RUN = np.dtype([("start", "i8"), ("id", "i8"), ("t0", "f8"), ("t1", "f8"), ("cut", "?")])
@@ -214,10 +215,9 @@ class Joiner:
                 "one episode or two. Add end flags or a step column `t`, or make the ids unique."
             )
         if (guessed := across & no_id).any() and not counted:
-            warnings.warn(
+            _log.warning(
                 f"{self._files[file[a[guessed][0]]][1]} stops within an episode, which is taken to "
-                "go on in the next file. If it does not, add an episode id column.",
-                stacklevel=2,
+                "go on in the next file. If it does not, add an episode id column."
             )
         opens = np.r_[True, ~joined]
         first_run = np.empty(len(runs), np.int64)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from tfrl.errors import CheckpointError
@@ -17,6 +19,7 @@ class Description:
     noise_size: int
     reads_reward: bool
     extra_inputs: dict[str, float]  # Further float32 `[B]` inputs, with their defaults.
+    return_range: list[float] | None = None  # Of the data that a Decision Transformer learned.
     algo: str
     env: str | None = None  # A Gymnasium id, never anything to import.
     env_config: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -47,6 +50,7 @@ class Description:
                 noise_size=int(values["noise_size"]),
                 reads_reward=bool(values["reads_reward"]),
                 extra_inputs={name: float(x) for name, x in values["extra_inputs"].items()},
+                return_range=[float(x) for x in values.get("return_range") or ()] or None,
                 algo=values["algo"],
                 env=values["env"] and str(values["env"]),
                 env_config=dict(values["env_config"]),
@@ -55,6 +59,16 @@ class Description:
             raise
         except Exception as error:  # Gymnasium refuses a bad space in many ways.
             raise CheckpointError(f"{source} does not describe a policy: {error!r}") from None
+
+
+def warn_if_far(target_return: float, return_range: Sequence[float]) -> None:
+    low, high = return_range
+    margin = max((high - low) / 2, max(-low, high) / 10)
+    if not low - margin <= target_return <= high + margin:
+        logging.getLogger("tfrl").warning(
+            f"`target_return` {target_return:g} is far outside the data's returns, {low:g} to "
+            f"{high:g}. A Decision Transformer can only act as some of its data did."
+        )
 
 
 def check_version(found: object, known: int, source: object) -> None:

@@ -13,8 +13,10 @@ import tensorflow as tf
 from tfrl.compiling import Compiled
 from tfrl.configs.common import Config
 from tfrl.configs.off_policy import QConfig
+from tfrl.configs.offline import DTConfig
 from tfrl.errors import ConfigError
 from tfrl.models.weights import seeded
+from tfrl.policy.decision import DecisionNetwork
 from tfrl.policy.description import Description
 from tfrl.policy.network import Network
 from tfrl.policy.policy import Policy
@@ -31,7 +33,8 @@ def make_network(config: Config, task: Task, timesteps: int = 0) -> Network:
             "variable KERAS_BACKEND=tensorflow before Keras is imported."
         )
     with seeded(config.seed):
-        network = Network(config, task)
+        kind: Any = DecisionNetwork if isinstance(config, DTConfig) else Network
+        network = kind(config, task)
     explore_as(network, config, timesteps)
     return network
 
@@ -93,6 +96,7 @@ def describe(network: Network, config: Config) -> Description:
         noise_size=network.noise_size,
         reads_reward=network.reads_reward,
         extra_inputs=dict(network.extra_inputs),
+        return_range=network.return_range.numpy().tolist() if network.extra_inputs else None,
         algo=config.algo,
         **_environment(config),
     )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.errors import ConfigError, DataError
-from tfrl.policy.description import Description
+from tfrl.policy.description import Description, warn_if_far
 
 Run = Callable[[str, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
@@ -24,6 +24,7 @@ class Policy:
         self.action_space = description.task.action.space
         self.trained_in: tuple[Any, dict[str, Any]] = description.env, description.env_config
         self._random = np.random.default_rng()
+        self._asked: float | None = None  # The last `target_return`, to warn of each only once.
 
     def seed(self, seed: int | None) -> None:
         """Makes `explore=True` repeatable."""
@@ -63,6 +64,9 @@ class Policy:
         if "target_return" in about.extra_inputs:
             asked = about.extra_inputs["target_return"] if target_return is None else target_return
             inputs["target_return"] = _number("target_return", asked)
+            if about.return_range and asked != self._asked:
+                self._asked = asked
+                warn_if_far(inputs["target_return"].item(), about.return_range)
         elif target_return is not None:
             raise ConfigError(f"`target_return` is for a Decision Transformer, not {about.algo}.")
         if explore:

@@ -73,8 +73,11 @@ class Task:
     def from_json(cls, value: Mapping[str, Any]) -> "Task":
         return cls(*(spaces.from_json(value[key]) for key in ("observation_space", "action_space")))
 
-    def require_match(self, other: "Task", name: str) -> None:
-        """Raises unless a policy made for this task can act in `other`."""
+    def require_match(self, other: "Task", name: str, *, narrower: bool = False) -> None:
+        """Raises unless a policy made for this task can act in `other`.
+
+        With `narrower`, it is enough that `other` allows all of its actions.
+        """
 
         def form(layout: spaces.Layout) -> list[Any]:  # Bounds of observations do not matter.
             return [
@@ -85,6 +88,17 @@ class Task:
         def bounds(task: Task) -> list[Any]:
             return [(f.space.low.tolist(), f.space.high.tolist()) for f in task.continuous]
 
+        def within(a: spaces.Field, b: spaces.Field) -> bool:
+            if (a.path, a.shape, a.is_discrete) != (b.path, b.shape, b.is_discrete):
+                return False
+            if a.is_discrete:
+                return not (b.invalid(a.starts) | b.invalid(a.starts + a.counts - 1)).any()
+            return ((a.space.low >= b.space.low) & (a.space.high <= b.space.high)).all()
+
+        mine, yours = self.action.fields, other.action.fields
+        fits = narrower and len(mine) == len(yours) and all(map(within, mine, yours))
+        if fits and form(self.obs) == form(other.obs):
+            return
         for kind, own, theirs in [
             ("observation", self.obs, other.obs),
             ("action", self.action, other.action),

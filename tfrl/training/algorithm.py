@@ -11,7 +11,9 @@ import numpy as np
 
 from tfrl.algos.a2c import A2CLearner
 from tfrl.algos.a3c import A3CLearner
+from tfrl.algos.bc import BCLearner
 from tfrl.algos.dqn import DQNLearner
+from tfrl.algos.dt import DTLearner
 from tfrl.algos.impala import IMPALALearner
 from tfrl.algos.learner import Learner
 from tfrl.algos.pg import PGLearner
@@ -27,6 +29,7 @@ from tfrl.serving.export import export_network
 from tfrl.training import checkpoint
 from tfrl.training.plans.base import Plan
 from tfrl.training.plans.off_policy import ReplayPlan, ShardedReplayPlan
+from tfrl.training.plans.offline import ClonePlan, WindowPlan
 from tfrl.training.plans.on_policy import GradientPlan, QueuePlan, SyncPlan
 from tfrl.training.plans.sampling import SamplingPlan
 from tfrl.training.tally import Tally
@@ -39,6 +42,8 @@ ALGORITHMS: dict[str, tuple[type[Learner], type[Plan]]] = {
     "impala": (IMPALALearner, QueuePlan),
     "dqn": (DQNLearner, ReplayPlan),
     "apex": (DQNLearner, ShardedReplayPlan),
+    "dt": (DTLearner, WindowPlan),
+    "bc": (BCLearner, ClonePlan),
 }
 
 

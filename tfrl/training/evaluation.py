@@ -14,6 +14,7 @@ from tfrl.configs.models import resolve_model
 from tfrl.envs.batch import as_reward
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 from tfrl.errors import ConfigError
+from tfrl.policy.controller import Controller, find_controller
 from tfrl.policy.policy import Policy
 from tfrl.policy.task import Task
 from tfrl.training import checkpoint
@@ -37,7 +38,8 @@ def evaluate(
 
     Args:
       policy: A policy, or whatever `load_policy` takes. A run's environment and classes are
-        imported, so trust it like a script.
+        imported, so trust it like a script. Or a controller: a function from an observation to
+        an action, or its `module:callable`.
       episodes: How many to play.
       env: Another environment than the one that it was trained in.
       env_config: Settings to change in its own environment, or all those of another.
@@ -95,8 +97,11 @@ def play(
 
 def open_policy(
     source: str | Path | Policy, env: Any, env_config: Mapping[str, Any] | None
-) -> tuple[Policy, Any]:
-    """A policy, and a new environment for it to play in."""
+) -> tuple[Any, Any]:
+    """A policy or a controller, and a new environment for it to play in."""
+    policy: Any = None
+    own: tuple[Any, Any] = None, {}
+    controller = find_controller(source)
     if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
         config = plain.from_plain(checkpoint.read(source).config)
         for module in config.imports:
@@ -106,7 +111,7 @@ def open_policy(
         if env is not None:
             find_env(env)  # A misspelt name should not wait for TensorFlow.
         policy = load_policy(source)
-    else:
+    elif controller is None:
         policy = source if isinstance(source, Policy) else load_policy(source)
         own = policy.trained_in
     if env is None and own[0] is None:
@@ -117,7 +122,11 @@ def open_policy(
     instance = make_env(find_env(env), EnvContext(env_config))
     try:
         task = Task(instance.observation_space, instance.action_space)
-        policy.description.task.require_match(task, str(env))
+        if controller is not None:
+            return Controller(controller, task), instance
+        # Spaces that were inferred from data may be narrower than the environment's.
+        inferred = own[0] is None and policy.description.algo in ("dt", "bc")
+        policy.description.task.require_match(task, str(env), narrower=inferred)
     except BaseException:
         close_env(instance)
         raise

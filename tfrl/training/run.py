@@ -90,6 +90,8 @@ def train(
         raise ConfigError(
             f"`config` must be a config, such as tfrl.PPOConfig(...), not {config!r}."
         )
+    if stop_return is not None and not getattr(config, "plays_episodes", True):
+        raise ConfigError("`stop_return` needs an `env` and `evaluation_episodes` to measure it.")
     if export_dir is not None:
         files.require_writable(Path(export_dir).expanduser(), "export_dir")
 

@@ -11,10 +11,11 @@ from tfrl import registry
 from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
+from tfrl.configs.offline import OfflineConfig
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 from tfrl.errors import ConfigError
 from tfrl.policy.task import Task
-from tfrl.training import checkpoint
+from tfrl.training import checkpoint, offline_data
 
 if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
@@ -29,13 +30,16 @@ def build(config: Config, saved: checkpoint.Checkpoint | None = None) -> "Algori
     for module in config.imports:
         registry.import_module(module)
     learner = registry.find(config.learner) if isinstance(config.learner, str) else config.learner
-    resolved = config.replace(
-        env=find_env(config.env), model=resolve_model(config.model), learner=learner
-    )
-    task = _probe(resolved)
+    env = None if isinstance(config, OfflineConfig) and config.env is None else find_env(config.env)
+    resolved = config.replace(env=env, model=resolve_model(config.model), learner=learner)
+    task: Any = None if env is None else _probe(resolved)
     if saved:
-        saved.task.require_match(task, "the environment")
+        saved.task.require_match(task or saved.task, "the environment")
         task = saved.task
+    if isinstance(config, OfflineConfig):
+        data, task = offline_data.load(config, task)
+        found = offline_data.settings_from(data, config, saved.config if saved else {})
+        config, resolved = config.replace(**found), resolved.replace(data=data, **found)
     for notice in config.notices():
         _log.warning(notice)
     _size_threads(config)

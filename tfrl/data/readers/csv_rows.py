@@ -3,9 +3,9 @@
 import csv
 import itertools
 import json
+import logging
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ from tfrl.data import columns, limits
 from tfrl.data.columns import Chunk, Where
 from tfrl.errors import DataError
 
+_log = logging.getLogger("tfrl")
 _HEADER_WITHIN = 50  # Lines: titles and notes may come first.
 _CHUNK_CELLS = 1 << 16
 # Numbers whose decimal mark can only be a comma: 0,125 and 12,5 and 1.234,567, but not 1,234.
@@ -35,7 +36,7 @@ def read(name: str, lines: Iterator[str]) -> Iterator[Chunk]:
 
     first = list(itertools.islice(rows, 1))
     if first and not any(re.search(r"(?<![\w^/])\d", first[0][1][at]) for at in numeric):
-        warnings.warn(f"{name}, line {first[0][0]} has no numbers: taken for units.", stacklevel=2)
+        _log.warning(f"{name}, line {first[0][0]} has no numbers: taken for units.")
         first = []
     rows = itertools.chain(first, rows)
     numbers = _Numbers()

@@ -93,6 +93,13 @@ def read(folder: Path) -> Iterator[Chunk]:
         )
 
 
+def require_new(path: Path) -> None:
+    """Raises unless a data set could be written there."""
+    import_extra("minari", "data")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ConfigError(f"{path} is in use. Choose a new folder, or remove that one.")
+
+
 def write(
     path: Path,
     episodes: Iterable[Recording],
@@ -104,8 +111,7 @@ def write(
     minari = import_extra("minari", "data")
     storages = import_extra("minari.dataset.minari_storage", "data")
     buffers = import_extra("minari.data_collector", "data")
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ConfigError(f"{path} is in use. Choose a new folder, or remove that one.")
+    require_new(path)
     layouts = Layout(observation_space, "obs"), Layout(action_space, "action")
     for field in layouts[0].fields + layouts[1].fields:
         if any(isinstance(key, str) and ("/" in key or key in ("", ".")) for key in field.path):

@@ -1,0 +1,50 @@
+"""Records the episodes of a policy, or of your own controller, as a Minari data set.
+
+tfrl collect --policy=runs/demo --episodes=500 --out=data/demo
+tfrl collect --policy=my_module:controller --env=Pendulum-v1 --out=data/mine
+"""
+
+import shlex
+import statistics
+
+from absl import flags
+
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+from tfrl.training.collecting import collect
+
+
+def define_flags() -> None:
+    flags.DEFINE_string("policy", None, "A run, a checkpoint, an export, or module:callable.")
+    flags.DEFINE_string("out", None, "A new folder for the data set.")
+    flags.DEFINE_integer("episodes", 100, "How many to record.")
+    flags.DEFINE_string("env", None, "Another environment than the one that it was trained in.")
+    common.define_set_flag("env_config.key=value changes the environment.")
+    flags.DEFINE_integer("seed", None, "Makes the episodes repeatable.")
+    flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
+    flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
+
+
+def main() -> None:
+    returns = collect(
+        common.required("policy"),
+        common.required("out"),
+        FLAGS.episodes,
+        env=FLAGS.env,
+        env_config=common.env_config_from_flags(),
+        seed=FLAGS.seed,
+        explore=FLAGS.explore,
+        target_return=FLAGS.target_return,
+    )
+    print(
+        f"Recorded {len(returns)} episodes with a mean return of {statistics.fmean(returns):.4g}. "
+        f"Next: tfrl data {shlex.quote(FLAGS.out)}"
+    )
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,36 @@
+"""Says what an offline data set holds. It takes files, folders and globs.
+
+tfrl data data/demo
+tfrl data 'logs/*.csv' --json
+"""
+
+import json
+
+from absl import flags
+
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+from tfrl.data import summary
+from tfrl.data.episodes import Episodes
+from tfrl.errors import ConfigError
+
+
+def define_flags() -> None:
+    flags.DEFINE_integer("episode_length", None, "Cuts a log with no ends into episodes this long.")
+    flags.DEFINE_bool("json", False, "Prints one JSON object.")
+
+
+def main(paths: list[str]) -> None:
+    if not paths:
+        raise ConfigError("Give the data to look at: tfrl data PATH.")
+    with common.stdout_to_stderr():
+        episodes = Episodes.load(paths, episode_length=FLAGS.episode_length)
+    print(json.dumps(summary.summarize(episodes)) if FLAGS.json else summary.describe(episodes))
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main, takes_paths=True)
+
+
+if __name__ == "__main__":
+    run()

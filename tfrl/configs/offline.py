@@ -1,0 +1,155 @@
+"""Settings of the algorithms that learn from files."""
+
+import os
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+
+from tfrl.configs.base import Count, Depth, Float, Fraction, Int, Natural, Positive, Weight, Width
+from tfrl.configs.common import Config, Steps
+from tfrl.errors import ConfigError
+
+BelowOne = Annotated[Float, pydantic.Field(ge=0, lt=1)]
+Rows = Annotated[Int, pydantic.Field(ge=1, le=2**24)]
+MAX_HORIZON = 100_000
+
+
+class OfflineConfig(Config):
+    """DT and BC. `env` is optional, and serves only to check the data and to evaluate."""
+
+    data: Any = None
+    """The episodes: a file, a folder, a glob, a list of those, or a `tfrl.Episodes`."""
+    episode_length: Count | None = None
+    """Ends an episode after this many steps, for logs that have no ends."""
+    actions_in_input_normalized: bool = False
+    """The data's actions are in [-1, 1], which stand for the bounds of the action space."""
+    clip_actions: bool = False
+    """Clips the data's actions to their space, instead of refusing those outside it."""
+    holdout: BelowOne | None = None
+    """Share of episodes kept for `holdout_loss`; by default 0.1, or none if there is an `env`."""
+    train_batch_size: Rows = 512
+    """Steps of data in an update."""
+    updates_per_iteration: Count = 200
+    """Updates between evaluations."""
+    evaluation_episodes: Annotated[Int, pydantic.Field(ge=0, le=10_000)] = 10
+    """Greedy episodes played in `env` after each iteration."""
+
+    @property
+    def sequence_length(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def batch_columns(self) -> int:
+        return -(-self.train_batch_size // self.sequence_length)
+
+    @property
+    def plays_episodes(self) -> bool:
+        return self.env is not None and self.evaluation_episodes > 0
+
+    @pydantic.field_validator("data")
+    @classmethod
+    def _paths(cls, value: Any) -> Any:
+        paths = value if isinstance(value, list | tuple) else [value]
+        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+            return tuple(map(os.fspath, paths)) if paths is value else os.fspath(value)
+        if not (value is None or hasattr(value, "require_finished")):
+            raise ValueError("should be a path, a list of paths or a tfrl.Episodes")
+        return value
+
+    def notices(self) -> list[str]:
+        notes, fields = [], type(self).model_fields
+        rows = self.batch_columns * self.sequence_length
+        if self.train_batch_size not in (rows, fields["train_batch_size"].default):
+            notes.append(
+                f"`train_batch_size` {self.train_batch_size} is rounded up to {rows}: "
+                f"{self.batch_columns} whole sequences of {self.sequence_length} steps."
+            )
+        changed = self.evaluation_episodes not in (0, fields["evaluation_episodes"].default)
+        if self.env is None and (changed or self.env_config):
+            notes.append("`evaluation_episodes` and `env_config` need an `env`, and there is none.")
+        return notes
+
+
+class BCConfig(OfflineConfig):
+    """Behaviour cloning, with a value that PPO can go on from."""
+
+    algo: ClassVar[str] = "bc"
+
+    train_batch_size: Rows = 1024
+    rollout_fragment_length: Steps = 16
+    """Steps in a sequence, and so how far gradients reach back."""
+    vf_loss_coeff: Weight = 1.0
+    """Weight of the value's squared error."""
+    lambda_: Fraction = 0.95
+    """Of the value's targets: lower trusts the value more, and is less noisy."""
+    min_action_std: Positive = 0.2
+    """Least deviation of a continuous action, in half-ranges, so that a clone still explores."""
+
+    @property
+    def sequence_length(self) -> int:
+        return self.rollout_fragment_length
+
+
+class DTConfig(OfflineConfig):
+    """The Decision Transformer. `model` sets the layers before and after it."""
+
+    algo: ClassVar[str] = "dt"
+
+    gamma: Fraction = 1.0
+    """Must be 1: returns-to-go are not discounted."""
+    normalize_rewards: bool = True
+    """Standardises returns-to-go by their mean and deviation in the data."""
+    grad_clip: Positive | None = 1.0
+    max_seq_len: Annotated[Int, pydantic.Field(ge=1, le=4096)] = 8
+    """Steps of context, the current one included."""
+    embed_dim: Width = 64
+    """Size of a token; a multiple of `num_heads`."""
+    num_layers: Depth = 2
+    """Transformer blocks."""
+    num_heads: Depth = 2
+    """Attention heads in a block."""
+    horizon: Annotated[Int, pydantic.Field(ge=1, le=MAX_HORIZON)] | None = None
+    """Steps with an embedding of their own; later ones share the last. By default the longest
+    episode's."""
+    target_return: Float | None = None
+    """The return to ask for when acting; by default the 90th percentile of the data's."""
+    embed_pdrop: BelowOne = 0.1
+    """Dropout on the tokens."""
+    resid_pdrop: BelowOne = 0.1
+    """Dropout on what each block adds."""
+    attn_pdrop: BelowOne = 0.1
+    """Dropout on attention weights."""
+    weight_decay: Weight = 0.1
+    """AdamW's, on dense kernels only."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """AdamW's rates of decay for its two moments."""
+    warmup_updates: Natural = 100
+    """`lr` rises from zero over this many updates."""
+    loss_coef_actions: Weight = 1.0
+    """Weight of the actions' cross-entropy or squared error."""
+    loss_coef_obs: Weight = 0.0
+    """Weight of the squared error in predicting an observation from its return token."""
+    loss_coef_returns_to_go: Weight = 0.0
+    """Weight of the squared error in predicting the next return-to-go from an action token."""
+
+    @property
+    def sequence_length(self) -> int:
+        return self.max_seq_len
+
+    @pydantic.model_validator(mode="after")
+    def _check_dt(self) -> Self:
+        if self.embed_dim % self.num_heads:
+            raise ConfigError(
+                f"`embed_dim` ({self.embed_dim}) must be a multiple of `num_heads` "
+                f"({self.num_heads})."
+            )
+        if self.model.has_memory:
+            raise ConfigError(
+                f"`model` is {self.model.name}, but a Decision Transformer is its own memory: set "
+                "`max_seq_len`. To clone data with another memory, use --algo=bc."
+            )
+        if self.gamma != 1:
+            raise ConfigError(f"`gamma` is {self.gamma}, but returns-to-go are not discounted.")
+        if not (self.loss_coef_actions or self.loss_coef_obs or self.loss_coef_returns_to_go):
+            raise ConfigError("Every `loss_coef_*` is 0, so there is nothing to learn.")
+        return self

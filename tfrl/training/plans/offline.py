@@ -1,0 +1,177 @@
+"""Learning from files: draw a batch, learn, and now and then measure."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.data.sampling import FragmentSampler, Steps, WindowSampler
+from tfrl.envs.batch import EnvBatch, Episode
+from tfrl.envs.making import EnvContext, close_env, make_env
+from tfrl.policy.graph import live_policy
+from tfrl.training.plans.base import Metrics, Plan
+
+_BLOCK = 1 << 22  # Numbers that go into the normalisers at a time.
+
+
+class OfflinePlan(Plan):
+    """`config.data` is the checked `Episodes`. A step is `updates_per_iteration` updates."""
+
+    def open(self, state: Mapping[str, Any]) -> None:
+        config, self.network = self.config, self.learner.network
+        self.steps = Steps(config.data, self.network.task)
+        self.shape = config.sequence_length, config.batch_columns
+        episodes = np.random.default_rng([config.seed, 5]).permutation(self.usable())
+        share = 0.1 * (config.env is None) if config.holdout is None else config.holdout
+        count = min(math.ceil(share * len(episodes)), len(episodes) - 1)
+        self.holds_out = count > 0
+        self.prepare(episodes[count:], episodes[:count])
+        if not state:
+            self.seed_statistics()
+        self._envs = []
+        for i in range(config.evaluation_episodes * config.plays_episodes):
+            self._envs.append(make_env(config.env, EnvContext(config.env_config, 0, i)))
+            self.cleanup.callback(close_env, self._envs[-1])
+        self._policy = live_policy(self.network, config)
+
+    def usable(self) -> np.ndarray:
+        """The episodes that can be learned from."""
+        raise NotImplementedError
+
+    def prepare(self, trained: np.ndarray, held_out: np.ndarray) -> None:
+        """Makes a sampler for each of these sets of episodes."""
+        raise NotImplementedError
+
+    def seed_statistics(self) -> None:
+        """Sets the normalisers from all of the data. They do not move afterwards."""
+        raise NotImplementedError
+
+    def update(self, number: int) -> tuple[Metrics, int]:
+        """One update's metrics, and the steps of data that it took."""
+        raise NotImplementedError
+
+    def holdout_loss(self) -> float:
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any]:
+        return {"seeded": True}
+
+    def step(self) -> Metrics:
+        updates = []
+        for _ in range(self.config.updates_per_iteration):
+            with self.lock:
+                metrics, steps = self.update(int(self.learner.state["updates"]))
+            self.tally.add(steps, math.nan, [])
+            updates.append(metrics)
+        # One small batch's loss is noisy, so an iteration reports the mean of its updates'.
+        means = {key: statistics.fmean(x[key] for x in updates) for key in metrics if "loss" in key}
+        result = {f"learner/{key}": value for key, value in (metrics | means).items()}
+        if self.holds_out:
+            result["holdout_loss"] = self.holdout_loss()
+        if self._envs:
+            self.tally.add(0, 0.0, self._play())
+        return result
+
+    def blocks(self) -> Iterator[slice]:
+        rows = max(1, _BLOCK // sum(field.size for field in self.network.task.obs.fields))
+        return (slice(i, i + rows) for i in range(0, self.config.data.steps, rows))
+
+    def _play(self) -> list[Episode]:
+        """One greedy episode in each environment, cut off at ten times the data's longest."""
+        task, data, size = self.network.task, self.config.data, len(self._envs)
+        random = np.random.default_rng([self.config.seed, 6, int(self.learner.state["updates"])])
+        envs = EnvBatch(self._envs.__getitem__, task, random.integers(2**31, size=size).tolist())
+        extra = self._policy.description.extra_inputs
+        inputs = {name: np.full(size, value, np.float32) for name, value in extra.items()}
+        inputs["state"] = self.network.initial_state(size)
+        returns, lengths = np.zeros(size), np.zeros(size, int)
+        for _ in range(max(1000, 10 * int((data.ends - data.starts).max()))):
+            if not (active := np.flatnonzero(~envs.is_last).tolist()):
+                break
+            inputs |= {f.name: leaf for f, leaf in zip(task.obs.fields, envs.obs, strict=True)}
+            inputs |= {"reward": envs.reward.astype(np.float32), "is_first": envs.is_first}
+            outputs = self._policy.run("serving_default", inputs)
+            inputs["state"] = outputs["next_state"]
+            envs.step([outputs[field.name] for field in task.action.fields], active)
+            returns[active] += envs.reward[active]
+            lengths[active] += 1
+        return [Episode(*row, {}) for row in zip(returns.tolist(), lengths.tolist(), strict=True)]
+
+
+class WindowPlan(OfflinePlan):
+    """For the Decision Transformer."""
+
+    def usable(self) -> np.ndarray:
+        return np.flatnonzero(self.config.data.finished)  # The others' returns are unknown.
+
+    def prepare(self, trained: np.ndarray, held_out: np.ndarray) -> None:
+        self._to_go = self.steps.returns_to_go()
+        self._trained, self._held_out = (
+            WindowSampler(self.steps, self._to_go, which, self.shape, self.config.seed)
+            for which in (trained, held_out)
+        )
+
+    def seed_statistics(self) -> None:
+        network, data = self.network, self.config.data
+        known = np.repeat(data.finished, data.ends - data.starts)
+        for rows in self.blocks():
+            weights = tf.constant(known[rows], tf.float32)
+            network.encoder.update([tf.constant(leaf[rows]) for leaf in self.steps.obs], weights)
+            if network.return_normalizer:
+                network.return_normalizer.update(tf.constant(self._to_go[rows]), weights)
+        to_go = self._to_go[known]
+        network.to_go_range.assign([min(to_go.min(), 0), max(to_go.max(), 0)])  # 0 ends each one.
+        network.return_range.assign([data.returns.min(), data.returns.max()])
+
+    def update(self, number: int) -> tuple[Metrics, int]:
+        windows = self._trained.sample(number)
+        return self.learner.update(windows, self.tally.timesteps), windows.count_steps()
+
+    def holdout_loss(self) -> float:
+        return statistics.fmean(self.learner.score(self._held_out.sample(i)) for i in range(8))
+
+
+class ClonePlan(OfflinePlan):
+    """For behaviour cloning."""
+
+    def usable(self) -> np.ndarray:
+        return np.arange(len(self.config.data.ends))
+
+    def prepare(self, trained: np.ndarray, held_out: np.ndarray) -> None:
+        config = self.config
+        self._state = self.network.initial_state(config.batch_columns)
+        self._trained, self._held_out = (
+            FragmentSampler(self.steps, which, self.shape, config.seed, config.model.has_memory)
+            for which in (trained, held_out)
+        )
+
+    def seed_statistics(self) -> None:
+        network, data = self.network, self.config.data
+        for rows in self.blocks():
+            rewards = tf.constant(data.rewards[None, rows])
+            weights = tf.ones_like(rewards)
+            network.observe_inputs([leaf[None, rows] for leaf in self.steps.obs], rewards, weights)
+            if network.return_scale:
+                network.return_scale.observe(rewards, data.terminated[None, rows], weights)
+
+    def update(self, number: int) -> tuple[Metrics, int]:
+        fragment = self._trained.sample(number, self._state)
+        metrics, self._state = self.learner.clone(fragment, self.tally.timesteps)
+        return metrics, fragment.count_steps()
+
+    def holdout_loss(self) -> float:
+        state, losses = np.zeros_like(self._state), []
+        for number in range(16):
+            loss, state = self.learner.score(self._held_out.sample(number, state, from_starts=True))
+            losses.append(loss)
+        return statistics.fmean(losses)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"state": self._state}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        if arrays["state"].shape == self._state.shape:  # The batch's size may have been changed.
+            self._state = arrays["state"]
