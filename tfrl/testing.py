@@ -107,7 +107,8 @@ def _check_gradients(
     tracked = {id(weight.value) for weight in core.weights}
     for variable in tape.watched_variables():
         _require(id(variable) in tracked, f"Keras does not track {variable.name}; use `add_weight`")
-    for weight, gradient in zip(weights, tape.gradient(loss, weights, None, "zero"), strict=True):
+    gradients = tape.gradient(loss, [weight.value for weight in weights], None, "zero")
+    for weight, gradient in zip(weights, gradients, strict=True):
         gradient = tf.convert_to_tensor(gradient)
         _require(np.isfinite(gradient).all(), f"the gradient of {weight.path} is not finite")
         _require(not used or np.any(gradient), f"{weight.path} gets no gradient")
@@ -127,7 +128,8 @@ def _exported(core: Any, inputs: tf.Tensor, is_first: Any, state: Any) -> tf.Ten
     module.used = list(module.step.get_concrete_function().variables)
     with tempfile.TemporaryDirectory() as directory:
         tf.saved_model.save(module, directory)
-        return tf.saved_model.load(directory).step(*args)
+        loaded = tf.saved_model.load(directory)  # Named, since it owns the variables.
+        return loaded.step(*args)
 
 
 def _attempt(what: str, fn: Callable[[], Any]) -> Any:

@@ -78,7 +78,7 @@ class PPOConfig(SyncConfig):
 
     algo: ClassVar[str] = "ppo"
 
-    lr: Schedule = 3e-3
+    lr: Schedule = 1.5e-3
     lambda_: Fraction = 0.9
     """GAE's lambda: lower trusts the value more, and is less noisy."""
     minibatch_size: Count | None = None

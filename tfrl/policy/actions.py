@@ -102,7 +102,7 @@ def _range(field: Field) -> np.ndarray:
         centre = np.where(both, low / 2 + high / 2, one_sided)
         scale = np.where(both & (high > low), (high - low + whole) / 2, 1)
     # Inwards to float32, so that a clipped action is a member of the space.
-    limit = 2.0**62 if whole else float(np.finfo(np.float32).max)
+    limit = 2.0**62 if whole else float(min(np.finfo(t).max for t in (field.space.dtype, "f4")))
     low, high = np.clip(low, -limit, limit), np.clip(high, -limit, limit)
     low32, high32 = low.astype(np.float32), high.astype(np.float32)
     low32 = np.where(low32 < low, np.nextafter(low32, np.float32(limit)), low32)
