@@ -1,0 +1,14 @@
+import os
+
+# Before TensorFlow loads, and inherited by every process that a test starts. Most of a small
+# test's time is XLA optimising code that then runs a few times.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+
+import hypothesis
+
+hypothesis.settings.register_profile(
+    "tfrl", derandomize=True, deadline=None, database=None, max_examples=25
+)
+hypothesis.settings.load_profile("tfrl")

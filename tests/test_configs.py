@@ -1,0 +1,145 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tfrl
+from tests.helpers import ROOT, Toy, tiny
+from tfrl.configs import plain, reference, text
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tfrl.PPOConfig(learning_r=1, gama=1), "no setting 'learning_r'"),
+        (lambda: tfrl.PPOConfig(gama=0.9), "Did you mean 'gamma'"),
+        (lambda: tfrl.PPOConfig(model="gtrxk"), "Did you mean 'gtrxl'"),
+        (lambda: tfrl.PPOConfig(model={"name": "gtrxl", "memry": 2}), "Did you mean 'memory'"),
+        (lambda: tfrl.PPOConfig(env="CartPol-v1").build(), "Did you mean 'CartPole-v1'"),
+        (lambda: tfrl.PPOConfig(env="no_such_module:Env").build(), "no module 'no_such_module'"),
+        (lambda: tfrl.PPOConfig(env="tests.helpers:Toyy").build(), "Did you mean 'Toy'"),
+        (lambda: tiny(env="tfrl/Recall-v0", env_config={"dely": 1}).build(), "mean 'delay'"),
+        (lambda: tiny(env="tfrl/Recall-v0", env_config={"delay": 0}).build(), "`delay` must be"),
+        (lambda: tfrl.PPOConfig().build(), "No environment"),
+        (lambda: tfrl.PPOConfig(env=Toy()), "not an instance"),
+        (lambda: tfrl.PPOConfig(gamma=1.5), "`gamma` is 1.5, but should be less than or equal"),
+        (lambda: tfrl.PPOConfig(num_workers=True), "`num_workers` is True"),
+        (lambda: tfrl.PPOConfig(lr=math.nan), "`lr` is nan"),
+        (lambda: tfrl.PPOConfig(lr=[[5, 1], [2, 0]]), "rising steps"),
+        (lambda: tfrl.PPOConfig(train_batch_size=64, minibatch_size=65), "more than the batch"),
+        (lambda: tfrl.PPOConfig(kl_target=0.01), "`kl_coeff`, which is 0"),
+        (lambda: tfrl.PGConfig(num_epochs=2), "PGConfig has no setting 'num_epochs'"),
+        (lambda: tfrl.MLPConfig(use_prev_action=True), "MLPConfig has no setting"),
+        (lambda: tfrl.GTrXLConfig(width=33), "must be even"),
+        (lambda: tfrl.DQNConfig(burn_in=4), "no memory"),
+        (lambda: tfrl.DQNConfig(epsilon=2), "between 0 and 1"),
+        (lambda: tfrl.DQNConfig(replay_capacity=10), "must be at least"),
+        (lambda: tiny(learner="tests.helpers:Toy").build(), "subclass of PPOLearner"),
+        (lambda: tiny(model="tests.helpers:Toy").build(), "Toy is not a core"),
+        (lambda: plain.from_plain({"algo": "impale"}), "Did you mean 'impala'"),
+        (lambda: plain.from_plain({"format_version": 2}), "format version 2"),
+        (lambda: tfrl.train(tiny(), stop_steps=0), "`stop_steps` must be a number above 0"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_fix(make, message):
+    with pytest.raises(tfrl.ConfigError, match=message):
+        make()
+
+
+def test_impalas_minibatch_error_is_worded_exactly():
+    with pytest.raises(ValueError) as caught:
+        tfrl.IMPALAConfig(minibatch_size=100, rollout_fragment_length=30)
+    assert (
+        "`minibatch_size` (100) must either be None or a multiple of `rollout_fragment_length` (30)"
+        in str(caught.value)
+    )
+
+
+def test_a_config_is_frozen():
+    config = tfrl.PPOConfig()
+    with pytest.raises(AttributeError, match=r"replace\(lr="):
+        config.lr = 1
+    assert config.replace(lr=1).lr == 1 != config.lr
+
+
+@pytest.mark.parametrize("name", [name for name in plain.CONFIGS if name not in ("dt", "bc")])
+def test_a_config_reads_back_from_its_yaml(name):
+    odd = {"a": "no", "b": "3e-4", "c": {1: math.inf}, "d": "010", "e": 1e-7, "f": "é: #"}
+    config = tiny(name, "gtrxl", lr=[[0, 1e-3], [10, 0]], env_config=odd)
+    assert dict(plain.from_plain(text.parse(text.dump(plain.to_plain(config)), "it"))) == dict(
+        config
+    )
+
+
+def test_overrides_reach_into_the_model_and_a_new_model_starts_afresh():
+    values = plain.override({"model": "gtrxl", "env_config": {"a": 1}}, "model.memory", 3)
+    values = plain.override(values, "env_config.b.c", 2)
+    assert values == {
+        "model": {"name": "gtrxl", "memory": 3},
+        "env_config": {"a": 1, "b": {"c": 2}},
+    }
+    assert plain.override(values, "model", "gtrxl") == values
+    assert plain.override(values, "model", "gru")["model"] == {"name": "gru"}
+
+
+CLEAN = "algo: ppo\nlr: 0.0003\ntrain_batch_size: 10000\nmodel:\n  name: gru\n  units: 10\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.replace("0.0003", "3e-4").replace("10000", "10_000").encode(),
+        CLEAN.replace("10000", "1e4").replace("units: 10", "units: 010").encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        b'{"lr": 3e-4, "train_batch_size": 10000, "model": {"name": "gru", "units": 10}}',
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(data, tmp_path):
+    (tmp_path / "c.yaml").write_bytes(data)
+    config = plain.from_plain(text.read(tmp_path / "c.yaml"))
+    assert (config.lr, config.train_batch_size, config.model.units) == (3e-4, 10_000, 10)
+
+
+BOMB = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "lr: 1\n", "'lr' is on line 2 and again on line 7"),
+        (CLEAN.replace("  ", "\t"), "line 5.*tabs"),
+        ("- 1\n", "`key: value`"),
+        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("a: " + "[" * 5000, "nested more than"),
+        ("a: &a [*a]", "expands to more than"),
+        (BOMB, "expands to more than"),
+        ("#" * (2 << 20), "larger than"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_file_is_refused_with_its_cause(content, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(tfrl.ConfigError, match=message):
+        text.read(tmp_path / "c.yaml")
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**31))
+def test_a_mutated_config_gives_a_config_or_a_config_error(seed):
+    random = np.random.default_rng(seed)
+    characters = list(text.dump(plain.to_plain(tiny("dqn", "gtrxl"))))
+    for position in random.integers(len(characters), size=2):
+        characters[position] = random.choice(list("09-[]{}:&*!? \n.e"))
+    try:
+        assert plain.from_plain(text.parse("".join(characters), "it")).algo == "dqn"
+    except tfrl.ConfigError as error:
+        assert str(error)
+
+
+def test_the_settings_page_is_current_and_every_setting_is_explained():
+    page = reference.as_markdown()
+    assert "|  |" not in page
+    assert (ROOT / "docs/settings.md").read_text() == page + "\n"

@@ -1,0 +1,153 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import tfrl
+from tests.helpers import Toy, same_weights, shake, tiny, train_until_update
+from tfrl.algos.learner import unroll
+from tfrl.rollout.fragment import Fragment
+
+
+class Chain(gym.Env):
+    """Three states. Action 1 moves on, and pays 1 at the end; action 0 quits for 0.5."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.at = 0
+        return 0, {}
+
+    def step(self, action):
+        if action == 0 or self.at == 2:
+            return self.at, 1.0 if action else 0.5, True, False, {}
+        self.at += 1
+        return self.at, 0.0, False, False, {}
+
+
+def q_values(algo, obs):
+    rows = Fragment.zeros(algo.network.task, 1, len(obs[0]), algo.network.state_size)
+    outputs, _ = unroll(algo.network, rows._replace(obs=tuple(np.array([x]) for x in obs)))
+    return outputs.policy.q[0, :, 0] * algo.learner.reward_scale(), outputs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plain", [False, True])
+def test_q_values_on_a_chain_are_the_known_ones(plain):
+    switches = dict.fromkeys(["double_q", "dueling", "prioritized_replay"], not plain)
+    lr = [[0, 0.02], [4000, 1e-4]]
+    config = tiny("dqn", env=Chain, gamma=0.9, n_step=1, epsilon=1, lr=lr, **switches)
+    with config.replace(target_network_update_freq=50).build() as algo:
+        while algo.train()["timesteps_total"] < 4000:
+            pass
+        q, _ = q_values(algo, [[0, 1, 2]])
+    np.testing.assert_allclose(q, [[0.5, 0.81], [0.5, 0.9], [0.5, 1]], atol=0.02)
+
+
+@pytest.mark.parametrize("model", ["mlp", "gru"])
+def test_td_errors_match_a_slow_oracle(model):
+    """Double Q, n steps that stop at an episode's end, burn-in, and a mask on the successor."""
+    obs = spaces.Dict(x=spaces.Box(-1, 1, (2,)), action_mask=spaces.Box(1, 1, (3,)))
+    env = {"obs": obs, "action": spaces.Discrete(3)}
+    with tiny(
+        "dqn", model, env=Toy, env_config=env, gamma=0.7, lr=0, train_batch_size=100
+    ).build() as algo:
+        config, learner = algo.config, algo.learner
+        shake(algo)
+        algo.train()  # The target network now has these weights...
+        shake(algo)  # ...and the online one has others.
+        windows = algo.plan.replay.draw(config.batch_columns, 0).windows
+        windows.obs[0][..., 0] = np.random.default_rng(0).random(windows.reward.shape) < 0.5
+        legal = windows.obs[0] > 0
+        _, errors = learner.replay(windows, np.ones(windows.width, np.float32), 0)
+        online, target = (
+            unroll(n, windows)[0].policy.q[:, :, 0].numpy() for n in (algo.network, learner.target)
+        )
+
+    checked = set()
+    for i, b in np.ndindex(errors.shape):
+        t = end = config.burn_in_rows + i
+        if windows.is_last[t, b]:
+            continue
+        total = 0.0
+        while end == t or (end - t < 3 and not windows.is_last[end, b]):
+            total += 0.7 ** (end - t) * windows.reward[end + 1, b]
+            end += 1
+        best = np.where(legal[end, b], online[end, b], -np.inf).argmax()
+        total += 0.7 ** (end - t) * target[end, b, best] * (not windows.terminated[end, b])
+        taken = online[t, b, int(windows.action[t, b, 0])]
+        assert errors[i, b] == pytest.approx(abs(taken - total), abs=1e-5)
+        checked.add((end - t < 3, bool(windows.terminated[end, b])))
+    assert len(checked) == 4
+
+
+def test_the_dueling_mean_is_over_legal_actions():
+    obs = spaces.Dict(action_mask=spaces.Box(1, 1, (3,), np.int8))
+    with tiny(
+        "dqn", env=Toy, env_config={"obs": obs, "action": spaces.Discrete(3)}
+    ).build() as algo:
+        weights = algo.get_weights()
+        algo.set_weights(weights | {"head/action/bias0": [1, 100, 3], "head/value/bias0": [10]})
+        q, outputs = q_values(algo, [np.int8([[1, 0, 1]])])
+    assert tf.gather(q[0], [0, 2]).numpy().tolist() == [9, 11] and outputs.value == 11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "apex"])
+def test_a_checkpoint_between_target_updates_gives_the_same_td_errors(name, tmp_path, caplog):
+    with tiny("dqn").build() as other:
+        other.train()
+        draw = other.plan.replay.draw(other.config.updates_per_call * 20, 0)
+    config = tiny(name, lr=0.01, target_network_update_freq=10**6, checkpoint_replay=True)
+    with config.build() as algo:
+        train_until_update(algo)
+        result = algo.train()
+        with algo.plan.lock:
+            algo.save(tmp_path)
+            targets = algo.learner.target.get_weights()
+            assert not np.array_equal(targets[-1], algo.network.get_weights()[-1])
+            _, expected = algo.learner.replay(draw.windows, draw.importance, 0)
+            weights, replay = algo.get_weights(), algo.plan.arrays()
+    with tfrl.restore(tmp_path) as algo:
+        np.testing.assert_array_equal(
+            algo.learner.replay(draw.windows, draw.importance, 0)[1], expected
+        )
+        assert same_weights(algo.get_weights(), weights)
+        for key, array in algo.plan.arrays().items():
+            np.testing.assert_array_equal(array, replay[key])
+        assert algo.network.head.epsilon == np.float32(
+            config.epsilon_at(result["timesteps_total"], 0)
+        )
+    assert "Replay starts empty" not in caplog.text
+
+
+def test_a_resume_without_replay_says_so_and_refills_before_it_learns(tmp_path, caplog):
+    with tiny("dqn", learning_starts=300).build() as algo:
+        train_until_update(algo)
+        algo.save(tmp_path)
+    with tfrl.restore(tmp_path) as algo:
+        assert "Replay starts empty" in caplog.text
+        assert "learner/loss" not in algo.train() | algo.train()
+        assert "learner/loss" in algo.train() | algo.train()
+
+
+def test_apex_keeps_learning_between_its_bounds():
+    config = tiny(
+        "apex", training_intensity=4, min_training_intensity=3, timesteps_per_iteration=2000
+    )
+    with config.build() as algo:
+        result = algo.train()
+    assert 2.5 < result["learner/trained_rows"] / result["timesteps_total"] < 4.3
+
+
+def test_each_apex_worker_has_its_own_epsilon():
+    config = tfrl.ApexConfig(num_workers=8)
+    np.testing.assert_allclose(
+        [config.epsilon_at(0, i) for i in range(1, 9)], 0.4 ** np.arange(1, 9)
+    )
+
+
+def test_continuous_actions_are_refused_with_a_pointer_to_ppo():
+    with pytest.raises(tfrl.ConfigError, match="Use PPO"):
+        tiny("dqn", env="Pendulum-v1").build()

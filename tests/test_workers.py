@@ -1,0 +1,213 @@
+"""Real Ray, real processes and real failures."""
+
+import os
+import signal
+import threading
+import time
+
+import gymnasium as gym
+import psutil
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import tfrl
+from tests.helpers import Faulty, Toy, same_weights, shake, tiny, train_until_update
+from tfrl.algos.learner import unroll
+from tfrl.models.recurrent import GRU
+from tfrl.rollout import ray_hosts
+
+pytestmark = pytest.mark.slow
+
+PPO = {"train_batch_size": 10, "rollout_fragment_length": 10, "minibatch_size": 1, "num_epochs": 1}
+APEX = {"learning_starts": 1000, "target_network_update_freq": 100, "min_iter_time_s": 1}
+MATRIX = {
+    "pg": ("pg", {}),
+    "pg async": ("pg", {"sample_async": True}),
+    "a2c": ("a2c", {}),
+    "a3c": ("a3c", {}),
+    "impala": ("impala", {}),
+    "ppo": ("ppo", PPO),
+    "dqn": ("dqn", {"timesteps_per_iteration": 1}),
+    "apex": ("apex", APEX | {"timesteps_per_iteration": 1000, "num_replay_buffer_shards": 1}),
+}
+
+
+def faulty(name="a2c", workers=2, settings=None, **env_config):
+    return tiny(name, env=Faulty, env_config=env_config, num_workers=workers, **settings or {})
+
+
+def train_until(algo, condition):
+    """Trains until `condition(result)`, and checks that no counter falls on the way."""
+    results, deadline = [algo.train()], time.monotonic() + 180
+    while not condition(results[-1]):
+        assert time.monotonic() < deadline, results[-1]
+        results.append(algo.train())
+    for key in ("timesteps_total", "episodes_total", "num_worker_restarts"):
+        assert [r[key] for r in results] == sorted(r[key] for r in results)
+    return results[-1]
+
+
+def recovered(workers, restarts=1):
+    return lambda r: (r["num_healthy_workers"], r["num_worker_restarts"]) == (workers, restarts)
+
+
+class TestOnTheUsersRay:
+    @pytest.fixture(autouse=True, scope="class")
+    @classmethod
+    def users_ray(cls):
+        with ray_hosts.private_settings():
+            ray.init("local", num_cpus=4, include_dashboard=False)
+        yield
+        assert ray.is_initialized(), "tfrl stopped a Ray that it did not start"
+        ray.shutdown()
+
+    @pytest.mark.parametrize("case", MATRIX)
+    def test_training_goes_on_with_one_worker_and_raises_with_none(self, case):
+        name, settings = MATRIX[case]
+        settings = settings | {"ignore_worker_failures": True, "max_worker_retries": 1}
+        with faulty(name, 2, settings, bad_indices=[1]).build() as algo:
+            result = algo.train()
+            assert result["num_healthy_workers"] == 1 and result["timesteps_total"] > 0
+            # Now as with bad_indices=[1, 2], without paying for two more processes.
+            algo.foreach_env(lambda env: setattr(env, "is_bad", True))
+            with pytest.raises(tfrl.WorkerError, match=r"Every worker has failed.*simulator broke"):
+                train_until(algo, lambda result: False)
+
+    def test_workers_that_are_all_bad_from_the_start_raise(self):
+        config = faulty("impala", 2, {"ignore_worker_failures": True}, bad_indices=[1, 2])
+        with config.build() as algo, pytest.raises(tfrl.WorkerError, match="2 retries"):
+            algo.train()
+
+    def test_by_default_an_error_comes_at_once_with_its_traceback(self):
+        with faulty(bad_indices=[2]).build() as algo, pytest.raises(tfrl.WorkerError) as caught:
+            algo.train()
+        assert str(caught.value).startswith("Worker 2 failed: RuntimeError: the simulator broke")
+        assert 'helpers.py", line' in str(caught.value)
+
+    def test_a_constructor_that_fails_is_retried_while_the_rest_train(self, caplog):
+        config = faulty(
+            "pg", 2, {"ignore_worker_failures": True}, bad_indices=[1], fault="constructor"
+        )
+        with config.build() as algo:
+            train_until(algo, recovered(1))
+        assert "no licence for the simulator" in caplog.text
+
+    @pytest.mark.parametrize("fault", ["abort", "hang", "freeze"])
+    def test_a_lost_worker_is_replaced_as_it_was_but_with_new_seeds(self, fault, tmp_path):
+        config = faulty(
+            "a2c", 1, {"worker_timeout_s": 2}, fault=fault, marker=str(tmp_path / "once")
+        )
+        with config.build() as algo:
+            algo.train()
+            traced = algo.learner._update._concrete
+            shake(algo)
+            pid, *seeds = algo.foreach_env(
+                lambda env: env.seeds[0] if env.config.vector_index else os.getpid()
+            )
+            algo.foreach_env(lambda env: setattr(env, "level", 7))
+            if fault == "freeze":
+                os.kill(pid, signal.SIGSTOP)
+            else:
+                algo.foreach_env(lambda env: setattr(env, "is_bad", True))
+            fragment = algo.plan.gather(4)[0].fragment
+            policy = unroll(algo.network, fragment)[0].policy
+            assert policy.log_prob(fragment.action)[:-1].numpy() == pytest.approx(
+                fragment.log_prob[:-1], abs=1e-5
+            )
+            assert recovered(1)(algo.train()) and algo.learner._update._concrete is traced
+            assert algo.foreach_env(lambda env: env.level) == [7] * 4
+            assert not set(seeds) & set(algo.foreach_env(lambda env: env.seeds[0]))
+        assert not psutil.pid_exists(pid)
+
+    def test_a_slow_simulator_is_not_declared_dead(self):
+        sizes = {"rollout_fragment_length": 30, "train_batch_size": 30, "num_envs_per_worker": 1}
+        config = faulty(
+            "a2c", 1, sizes | {"worker_timeout_s": 2, "xla": True}, sleep=0.2, length=99
+        )
+        with config.build() as algo:
+            result = algo.train()
+        assert recovered(1, restarts=0)(result) and result["timesteps_total"] == 30
+
+    def test_a_lost_replay_shard_is_replaced_and_learning_goes_on(self):
+        with tiny("apex", num_workers=1).build() as algo:
+            train_until_update(algo)
+            ray.kill(algo.plan.shards._slots[0].process.actor)
+            train_until(algo, lambda r: r["num_shard_restarts"] == 1)
+            enough = algo.learner.state["trained_rows"] + 2000  # More than was in flight.
+            train_until(algo, lambda r: r["learner/trained_rows"] > enough)
+
+    def test_registrations_reach_the_workers_and_a_run_is_repeatable(self, tmp_path):
+        class Local(GRU):
+            pass
+
+        def where(env):
+            config, main = (
+                env.unwrapped.config,
+                threading.current_thread() is threading.main_thread(),
+            )
+            return (
+                config.worker_index,
+                config.vector_index,
+                main,
+                os.environ["CUDA_VISIBLE_DEVICES"],
+            )
+
+        gym.register("OnlyHere-v0", lambda context: Toy(context()), disable_env_checker=True)
+        tfrl.register_env("mine", lambda c: gym.make("OnlyHere-v0", context=lambda: c))
+        tfrl.register_model("local", Local)
+        config, weights = tiny("pg", "local", env="mine", num_workers=2, num_envs_per_worker=2), []
+        for _ in range(2):
+            with config.build() as algo:
+                for _ in range(3):
+                    algo.train()
+                weights.append(algo.get_weights())
+                assert algo.foreach_env(where) == [
+                    (w, v, True, "-1") for w in (1, 2) for v in (0, 1)
+                ]
+                algo.save(tmp_path)
+        assert same_weights(*weights)
+        with tfrl.restore(tmp_path, num_workers=0) as algo:
+            assert algo.train()["training_iteration"] == 4
+
+    def test_a_cluster_without_the_cpus_says_what_it_lacks(self, monkeypatch):
+        monkeypatch.setattr(ray_hosts, "_RESOURCE_WAIT_S", 1)
+        with pytest.raises(tfrl.WorkerError, match=r"need 9 CPUs.* has \d available, of 4"):
+            tiny(num_workers=9).build()
+
+
+def test_tfrls_own_ray_is_private_and_nothing_outlives_stop(tmp_path):
+    class Noted(Toy):
+        def close(self):
+            (tmp_path / f"{self.config.worker_index}-{self.config.vector_index}").touch()
+
+    me, threads = psutil.Process(), set(threading.enumerate())
+    others = set(me.children(recursive=True))
+    with tiny("impala", env=Noted, num_workers=1, num_cpus_per_worker=64).build() as algo:
+        assert algo.train()["num_healthy_workers"] == 1
+        started = set(me.children(recursive=True)) - others
+        listening = [
+            c.laddr.ip for p in started for c in p.net_connections() if c.status == "LISTEN"
+        ]
+        assert listening and all(ip.endswith("127.0.0.1") for ip in listening)
+        assert not any("dashboard.py" in " ".join(process.cmdline()) for process in started)
+    assert not ray.is_initialized() and set(threading.enumerate()) <= threads
+    assert [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert {path.name for path in tmp_path.iterdir()} == {"0-0", "1-0", "1-1", "1-2", "1-3"}
+
+
+def test_a_cluster_that_loses_a_node_moves_its_worker():
+    with ray_hosts.private_settings():
+        cluster = Cluster(
+            initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
+        )
+        try:
+            doomed = cluster.add_node(num_cpus=1)
+            with tiny("impala", num_workers=2, ray_address=cluster.address).build() as algo:
+                assert algo.train()["num_healthy_workers"] == 2
+                cluster.remove_node(doomed, allow_graceful=False)
+                train_until(algo, recovered(1))
+                cluster.add_node(num_cpus=1)
+                train_until(algo, recovered(2))
+        finally:
+            cluster.shutdown()
