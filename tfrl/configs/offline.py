@@ -5,7 +5,18 @@ from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
-from tfrl.configs.base import Count, Depth, Float, Fraction, Int, Natural, Positive, Weight, Width
+from tfrl.configs.base import (
+    Count,
+    Depth,
+    Float,
+    Fraction,
+    Int,
+    Natural,
+    Positive,
+    Schedule,
+    Weight,
+    Width,
+)
 from tfrl.configs.common import Config, Steps
 from tfrl.errors import ConfigError
 
@@ -27,7 +38,7 @@ class OfflineConfig(Config):
     """Clips the data's actions to their space, instead of refusing those outside it."""
     holdout: BelowOne | None = None
     """Share of episodes kept for `holdout_loss`; by default 0.1, or none if there is an `env`."""
-    train_batch_size: Rows = 512
+    train_batch_size: Rows = 256
     """Steps of data in an update."""
     updates_per_iteration: Count = 200
     """Updates between evaluations."""
@@ -95,6 +106,7 @@ class DTConfig(OfflineConfig):
 
     algo: ClassVar[str] = "dt"
 
+    lr: Schedule = ((0, 2e-3), (1_000_000, 1e-4))
     gamma: Fraction = 1.0
     """Must be 1: returns-to-go are not discounted."""
     normalize_rewards: bool = True
