@@ -69,7 +69,7 @@ def run_binary(
 
 
 def define_policy_flag() -> None:
-    flags.DEFINE_string("policy", None, "A run directory, a checkpoint or an export.")
+    flags.DEFINE_string("policy", None, "A run, a checkpoint, an export or a server's address.")
 
 
 def define_set_flag(summary: str) -> None:

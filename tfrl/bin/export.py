@@ -1,6 +1,7 @@
 """Writes a policy for serving, as the next numbered version in a directory.
 
 tfrl export --policy=runs/demo --export_dir=serving/demo
+tfrl export --policy=runs/demo --export_dir=edge/demo --format=onnx
 """
 
 from absl import flags
@@ -12,10 +13,12 @@ from tfrl.bin import common
 def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run directory or a checkpoint.")
     flags.DEFINE_string("export_dir", None, "The directory that holds the versions.")
+    flags.DEFINE_string("format", "saved_model", "saved_model (for TF Serving), litert or onnx.")
 
 
 def main() -> None:
-    print(f"Exported {tfrl.export(common.required('policy'), common.required('export_dir'))}")
+    policy, export_dir = common.required("policy"), common.required("export_dir")
+    print(f"Exported {tfrl.export(policy, export_dir, common.FLAGS.format)}")
 
 
 def run() -> None:

@@ -10,6 +10,7 @@ COMMANDS = {
     "train": "Train an agent",
     "evaluate": "Play episodes with a policy and report its score",
     "export": "Write a policy for serving",
+    "serve": "Serve an export over REST and gRPC",
     "collect": "Record episodes as an offline data set",
     "data": "Say what an offline data set holds",
 }

@@ -40,6 +40,7 @@ def define_flags() -> None:
         "run_dir", None, "Gets the config, metrics and checkpoints; by default a new one in runs/."
     )
     flags.DEFINE_string("export_dir", None, "Gets a SavedModel at the end, as its next version.")
+    flags.DEFINE_float("export_every_s", None, "Also exports this often while training.")
     flags.DEFINE_bool("resume", False, "Continues the run in --run_dir, or starts it if it is new.")
     flags.DEFINE_string(
         "init_from", None, "A run or checkpoint whose weights a new run starts from."
@@ -75,6 +76,7 @@ def main() -> int:
                 config,
                 run_dir=run_dir,
                 export_dir=FLAGS.export_dir,
+                export_every_s=FLAGS.export_every_s,
                 resume=FLAGS.resume,
                 init_from=FLAGS.init_from,
                 callback=progress,

@@ -1,42 +1,116 @@
-"""Writes a network as a SavedModel, in TF Serving's layout."""
+"""Writes a network as a SavedModel, LiteRT or ONNX, checks the result, and publishes it."""
 
-import shutil
-import tempfile
+import contextlib
+import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfrl import files
 from tfrl.configs.common import Config
-from tfrl.policy.graph import describe, signatures
+from tfrl.errors import CheckpointError, Error, import_extra
+from tfrl.policy.description import Description
+from tfrl.policy.graph import live_policy, signatures
 from tfrl.policy.network import Network
-from tfrl.serving.saved_model import DESCRIPTION
+from tfrl.serving import layout, probes, runtimes, saved_model, vetting, wire
+
+_ONNX_OPSET = 17
 
 
-def export_network(network: Network, config: Config, export_dir: str | Path) -> Path:
-    """Adds the next numbered version to `export_dir`. It appears whole or not at all."""
-    base, description = Path(export_dir).expanduser(), describe(network, config).to_text()
-    functions = {
-        name: tf.function(
-            lambda run=run, **inputs: run(inputs), autograph=False
-        ).get_concrete_function(**specs)
-        for name, (run, specs) in signatures(network).items()
-    }
+def export_network(
+    network: Network, config: Config, export_dir: str | Path, format: str = "saved_model"
+) -> Path:
+    """Adds the next numbered version to `export_dir`. It appears whole and right, or not at all."""
+    base = Path(export_dir).expanduser()
+    layout.require_room(base, format)
+    live = live_policy(network, config.replace(xla=False))  # A few steps would not repay XLA.
+    about = live.description
+    with files.writing(f"the export {base}"), layout.drafting(base) as draft:
+        with _explaining(format):
+            _WRITERS[format](network, about, draft)
+            layout.seal(draft, about)
+            if format == "saved_model":
+                _write_warm_up(about, draft)
+            problem = probes.difference(about, live.run, runtimes.load(draft).run)
+        if problem:
+            raise CheckpointError(f"Nothing was exported to {base}: {problem}.")
+        return layout.publish(draft, base)
+
+
+@contextlib.contextmanager
+def _explaining(format: str) -> Iterator[None]:
+    """Converters and runtimes each have their own errors for an operation that they lack."""
+    try:
+        yield
+    except (Error, OSError):
+        raise
+    except vetting.UnsafeError as error:
+        raise CheckpointError(f"Nothing was exported: the model's graph {error}.") from None
+    except Exception as error:
+        raise CheckpointError(
+            f"Nothing was exported: writing the model as {format} failed. {str(error)[-1000:]}"
+        ) from error
+
+
+def _functions(network: Network) -> Iterator[tuple[str, Any, list[tf.TensorSpec]]]:
+    for name, (run, specs) in signatures(network).items():
+
+        def call(*tensors: tf.Tensor, run: Any = run, names: Any = tuple(specs)) -> Any:
+            return run(dict(zip(names, tensors, strict=True)))
+
+        yield name, tf.function(call, autograph=False), list(specs.values())
+
+
+def _write_saved_model(network: Network, about: Description, draft: Path) -> None:
+    text = about.to_text()
+    functions = {name: f.get_concrete_function(*specs) for name, f, specs in _functions(network)}
     functions["describe"] = tf.function(
-        lambda request: {"description": tf.fill(tf.shape(request), description)}, autograph=False
+        lambda request: {"description": tf.fill(tf.shape(request), text)}, autograph=False
     ).get_concrete_function(tf.TensorSpec([None], tf.bool, "request"))
-    module = tf.Module()
+    module = tf.Module()  # Not the network: this holds only the variables that acting reads.
     module.used = list({id(v): v for f in functions.values() for v in f.variables}.values())
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, str(draft), functions, options)
+    vetting.safe_graph(saved_model.read_meta_graph(draft), functions)
 
-    with files.writing(f"the export {base}"):
-        base.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(files.PARTIAL, ".", base))  # TF Serving ignores this name.
-        try:
-            draft = scratch / "model"
-            tf.saved_model.save(module, str(draft), functions)
-            (draft / DESCRIPTION).parent.mkdir()
-            (draft / DESCRIPTION).write_text(description, encoding="utf-8")
-            versions = [int(path.name) for path in files.numbered(base)]
-            return draft.rename(base / str(max(versions, default=0) + 1))
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+
+def _write_warm_up(about: Description, draft: Path) -> None:
+    """A request for each signature: TF Serving optimises one's graph when it is first called."""
+    rng = np.random.default_rng(0)
+    requests = {name: probes.first_step(about, name, 1, rng) for name in probes.SIGNATURES}
+    requests["describe"] = {"request": np.ones(1, bool)}
+    with tf.io.TFRecordWriter(str(draft / layout.WARM_UP)) as writer:
+        for name, inputs in requests.items():
+            request = wire.predict_request({"signature_name": name}, inputs)
+            log = wire.MESSAGES["PredictionLog"](predict_log={"request": request})
+            writer.write(log.SerializeToString())
+
+
+def _write_litert(network: Network, about: Description, draft: Path) -> None:
+    import_extra("ai_edge_litert.interpreter", "edge")
+    source = draft.with_name("source")
+    _write_saved_model(network, about, source)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(source), list(probes.SIGNATURES))
+    (draft / layout.MODEL_FILES["litert"]).write_bytes(converter.convert())
+
+
+def _write_onnx(network: Network, about: Description, draft: Path) -> None:
+    import_extra("onnxruntime", "edge")
+    convert = import_extra("tf2onnx.convert", "edge")
+    logging.getLogger("tf2onnx").setLevel(logging.ERROR)
+    for name, function, specs in _functions(network):
+        model, _ = convert.from_function(
+            function, specs, _ONNX_OPSET, custom_op_handlers={"SelectV2": (_where, [])}
+        )
+        (draft / runtimes.ONNX_FILES[name]).write_bytes(model.SerializeToString())
+
+
+def _where(graph: Any, node: Any, name: str, args: Any) -> None:
+    """tf2onnx would multiply by the condition, which lets NaN through from the other branch."""
+    node.type = "Where"
+
+
+_WRITERS = {"saved_model": _write_saved_model, "litert": _write_litert, "onnx": _write_onnx}

@@ -1,40 +1,62 @@
-"""Runs an exported SavedModel in this process."""
+"""Runs a SavedModel as TF Serving does: in a session, from its graph and signatures alone."""
 
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
-from tfrl import files
 from tfrl.errors import CheckpointError
-from tfrl.policy.description import Description
-from tfrl.policy.policy import Policy
-
-DESCRIPTION = "assets.extra/tfrl.json"
+from tfrl.serving import layout, vetting
+from tfrl.serving.probes import SIGNATURES
 
 
-def find(path: Path) -> Path | None:
-    """`path` if it is one version of an export, or else the highest version in it."""
-    versions = [path, *reversed(files.numbered(path))]
-    return next((version for version in versions if (version / "saved_model.pb").exists()), None)
+class SavedModel:
+    """A `run` for `Policy`, which threads may share. `signatures` holds the SignatureDefs."""
 
+    def __init__(self, version: Path) -> None:
+        meta = read_meta_graph(version)
+        names = (*SIGNATURES, "describe")
+        if missing := [name for name in names if name not in meta.signature_def]:
+            raise ValueError(f"it lacks the signature `{missing[0]}`.")
+        try:
+            graph_def = vetting.safe_graph(meta, names)
+        except vetting.UnsafeError as error:
+            raise CheckpointError(f"{version} was not loaded: its graph {error}.") from None
+        self.signatures = {name: meta.signature_def[name] for name in names}
+        with tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(graph_def, name="")
+        # A step is many tiny operations: handing them to other threads costs more than they do.
+        config = config_pb2.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
+        self._session = tf.compat.v1.Session(graph=graph, config=config)
+        weakref.finalize(self, self._session.close)
+        weights = str(version.absolute() / "variables" / "variables")
+        saver = meta.saver_def
+        self._session.run(saver.restore_op_name, {saver.filename_tensor_name: weights})
+        self._calls: dict[str, tuple[list[str], list[str], Any]] = {}
 
-def load(version: Path) -> Policy:
-    try:
-        description = Description.from_text((version / DESCRIPTION).read_bytes(), version)
-    except OSError:
-        raise CheckpointError(f"{version} is not a tfrl export: it has no {DESCRIPTION}.") from None
-    import tensorflow as tf
+    def __call__(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if signature not in self._calls:
+            self._calls[signature] = self._prepare(self.signatures[signature])
+        feeds, fetches, call = self._calls[signature]
+        return dict(zip(fetches, call(*[inputs[name] for name in feeds]), strict=True))
 
-    try:
-        model = tf.saved_model.load(str(version))
-    except Exception as error:  # Damage shows in too many ways to list.
-        raise CheckpointError(f"The export {version} is damaged: {error}") from None
-
-    def run(signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        outputs = model.signatures[signature](
-            **{name: tf.constant(x) for name, x in inputs.items()}
+    def _prepare(self, signature: Any) -> tuple[list[str], list[str], Any]:
+        feeds, fetches = sorted(signature.inputs), sorted(signature.outputs)
+        options = config_pb2.CallableOptions(
+            feed=[signature.inputs[name].name for name in feeds],
+            fetch=[signature.outputs[name].name for name in fetches],
         )
-        return {name: tensor.numpy() for name, tensor in outputs.items()}
+        # The public `make_callable` falls back to `run`, which looks every name up at each call.
+        return feeds, fetches, self._session._make_callable_from_options(options)
 
-    return Policy(description, run)
+
+def read_meta_graph(version: Path) -> Any:
+    stored = (version / layout.MODEL_FILES["saved_model"]).read_bytes()
+    graphs = saved_model_pb2.SavedModel.FromString(stored).meta_graphs
+    if len(graphs) != 1:
+        raise ValueError(f"it holds {len(graphs)} graphs instead of one.")
+    return graphs[0]

@@ -145,10 +145,10 @@ class Algorithm:
         checkpoint.write(path, to_plain(self.config), self.network.task, state, groups)
         return path
 
-    def export(self, export_dir: str | Path) -> Path:
-        """Writes a SavedModel as the next numbered version in `export_dir`, and gives its path."""
+    def export(self, export_dir: str | Path, format: str = "saved_model") -> Path:
+        """Writes the next version in `export_dir`, as `tfrl.export` does, and gives its path."""
         with self.plan.lock:
-            return export_network(self.network, self.config, export_dir)
+            return export_network(self.network, self.config, export_dir, format)
 
     def stop(self) -> None:
         """Ends every thread and process, and closes every environment. Safe to call twice."""

@@ -1,34 +1,53 @@
 """Policies from wherever they are stored. Nothing here imports what a file names."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from tfrl import files
 from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
+from tfrl.errors import ConfigError
 from tfrl.policy.policy import Policy
-from tfrl.serving import saved_model
+from tfrl.serving import address, layout, runtimes
+from tfrl.serving.client import RemotePolicy
 from tfrl.training import checkpoint
 
 
 def load_policy(source: str | Path) -> Policy:
-    """A policy from an export, a run directory or a checkpoint."""
-    if version := saved_model.find(Path(source).expanduser()):
-        return saved_model.load(version)
+    """A policy from an export, a run directory, a checkpoint or a server.
+
+    A server's address is `http://HOST:8501/v1/models/NAME` or `grpc://HOST:8500/NAME`; see
+    docs/serving.md for versions, deadlines and TLS.
+    """
+    if address.is_address(source):
+        return RemotePolicy(address.parse(str(source)))
+    if version := layout.find(_path(source)):
+        return runtimes.load(version)
     network, config = _network(checkpoint.read(source))
     from tfrl.policy.graph import live_policy
 
     return live_policy(network, config)
 
 
-def export(source: str | Path, export_dir: str | Path) -> Path:
-    """Exports a run or a checkpoint as the next version in `export_dir`, and gives its path."""
-    files.require_writable(Path(export_dir).expanduser(), "export_dir")
+def export(source: str | Path, export_dir: str | Path, format: str = "saved_model") -> Path:
+    """Exports a run or a checkpoint as the next version in `export_dir`, and gives its path.
+
+    `format` is `saved_model`, `litert` or `onnx`.
+    """
+    if address.is_address(source) or layout.find(_path(source)):
+        raise ConfigError(f"{source} is already exported. Give its run directory or checkpoint.")
+    layout.require_room(Path(export_dir).expanduser(), format)
     network, config = _network(checkpoint.read(source))
     from tfrl.serving.export import export_network
 
-    return export_network(network, config, export_dir)
+    return export_network(network, config, export_dir, format)
+
+
+def _path(source: Any) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"A policy's source is a path or an address, not {source!r}.")
+    return Path(source).expanduser()
 
 
 def _network(saved: checkpoint.Checkpoint) -> tuple[Any, Config]:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfrl import files
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
-from tfrl.errors import ConfigError
+from tfrl.errors import CheckpointError, ConfigError
+from tfrl.serving import layout
 from tfrl.training import checkpoint, setup
 from tfrl.training.run_directory import CONFIG, RunDirectory
 from tfrl.training.signals import Interrupted, Signals
@@ -62,6 +62,7 @@ def train(
     stop_steps: float | None = None,
     stop_seconds: float | None = None,
     export_dir: str | Path | None = None,
+    export_every_s: float | None = None,
     resume: bool = False,
     init_from: str | Path | None = None,
     callback: Callable[[Result], Any] | None = None,
@@ -75,6 +76,7 @@ def train(
       stop_steps: A `timesteps_total`.
       stop_seconds: A `time_total_s`.
       export_dir: Gets a SavedModel at the end, as its next version.
+      export_every_s: Also exports this often while training.
       resume: Continues from the newest checkpoint in `run_dir`, or starts if there is none.
       init_from: A run or checkpoint whose weights and normalisers a new run starts from.
       callback: Called with each result. Returning True stops training.
@@ -93,7 +95,8 @@ def train(
     if stop_return is not None and not getattr(config, "plays_episodes", True):
         raise ConfigError("`stop_return` needs an `env` and `evaluation_episodes` to measure it.")
     if export_dir is not None:
-        files.require_writable(Path(export_dir).expanduser(), "export_dir")
+        layout.require_room(Path(export_dir).expanduser(), "saved_model")
+    export_if_due = _exporter(export_dir, export_every_s)
 
     with contextlib.ExitStack() as cleanup:
         run = None if run_dir is None else cleanup.enter_context(RunDirectory(run_dir, resume))
@@ -102,7 +105,7 @@ def train(
         else:
             algorithm = config.build() if init_from is None else setup.start_from(init_from, config)
         cleanup.enter_context(algorithm)
-        result = _loop(algorithm, run, limits, callback)
+        result = _loop(algorithm, run, limits, callback, export_if_due)
         if export_dir is not None:
             _log.info("Exported %s", algorithm.export(export_dir))
         return result
@@ -118,8 +121,33 @@ def stored_config(run_dir: Any, required: bool = False) -> dict[str, Any]:
     return text.read(path) if path.exists() else {}
 
 
+def _exporter(export_dir: Any, every_s: Any) -> Callable[["Algorithm"], None]:
+    """A function that exports once `every_s` have passed since it last did, or was first called."""
+    if every_s is not None and not (hasattr(every_s, "__float__") and every_s > 0):
+        raise ConfigError(f"`export_every_s` must be a number above 0, not {every_s!r}.")
+    if every_s is not None and export_dir is None:
+        raise ConfigError("`export_every_s` needs an `export_dir` to write to.")
+    due = None
+
+    def export_if_due(algorithm: "Algorithm") -> None:
+        nonlocal due
+        if due is not None and time.monotonic() >= due:
+            due = None
+            try:
+                _log.info("Exported %s", algorithm.export(export_dir))
+            except CheckpointError as error:  # Not worth a run: the next export may succeed.
+                _log.warning("%s Training goes on.", error)
+        due = due or time.monotonic() + (every_s or math.inf)
+
+    return export_if_due
+
+
 def _loop(
-    algorithm: "Algorithm", run: RunDirectory | None, limits: Limits, callback: Any
+    algorithm: "Algorithm",
+    run: RunDirectory | None,
+    limits: Limits,
+    callback: Any,
+    export_if_due: Callable[["Algorithm"], None],
 ) -> Result:
     config, tally = algorithm.config, algorithm.tally
     result = run.begin(algorithm, tally.iterations, tally.timesteps) if run else None
@@ -136,6 +164,7 @@ def _loop(
         try:
             while not signals.received and not (result and limits.reached(result, config)):
                 with signals.interruptible():
+                    export_if_due(algorithm)
                     result = algorithm.train()
                     if run:
                         run.log(result)

@@ -1,0 +1,48 @@
+"""Serves an export directory over TF Serving's REST and gRPC, for a laptop or a test.
+
+tfrl serve --export_dir=serving/demo --model_name=demo
+
+New versions are picked up within a second. There is no TLS and no login: in production, give the
+same directory to TF Serving.
+"""
+
+import signal
+import sys
+import time
+from pathlib import Path
+
+from absl import flags
+
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+from tfrl.serving.server.host import Host
+
+_OPTIONS = ("host", "rest_api_port", "port", "num_versions", "max_request_mb")
+
+
+def define_flags() -> None:
+    flags.DEFINE_string("export_dir", None, "The directory that holds the versions.")
+    flags.DEFINE_string("model_name", None, "Its name in addresses; by default the directory's.")
+    flags.DEFINE_string("host", "127.0.0.1", "Where to listen; 0.0.0.0 lets in other machines.")
+    flags.DEFINE_integer("rest_api_port", 8501, "The port for REST; 0 takes a free one.")
+    flags.DEFINE_integer("port", 8500, "The port for gRPC; 0 takes a free one.")
+    flags.DEFINE_integer("num_versions", 4, "How many of the newest versions stay loaded.")
+    flags.DEFINE_float("max_request_mb", 64, "Larger requests are refused.")
+
+
+def main() -> None:
+    export_dir = common.required("export_dir")
+    name = FLAGS.model_name or Path(export_dir).resolve().name
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Finishes requests.
+    with Host(export_dir, name, **{key: getattr(FLAGS, key) for key in _OPTIONS}) as host:
+        print(f"Serving {host.rest_address} and {host.grpc_address}", flush=True)
+        while True:
+            time.sleep(1)  # A signal that another thread receives waits for this one to wake.
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main)
+
+
+if __name__ == "__main__":
+    run()

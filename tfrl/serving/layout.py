@@ -1,0 +1,126 @@
+"""An export on the disk: numbered versions, each a model with its description and checksums."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfrl import files
+from tfrl.errors import CheckpointError, ConfigError, suggest
+from tfrl.policy.description import Description
+
+DESCRIPTION = "assets.extra/tfrl.json"
+CHECKSUMS = "assets.extra/SHA256SUMS"
+WARM_UP = "assets.extra/tf_serving_warmup_requests"
+MODEL_FILES = {"saved_model": "saved_model.pb", "litert": "model.tflite", "onnx": "model.onnx"}
+
+
+def format_of(version: Path) -> str | None:
+    return next((name for name, file in MODEL_FILES.items() if (version / file).exists()), None)
+
+
+def find(path: Path) -> Path | None:
+    """`path` if it is one version of an export or its model file, or else its highest version."""
+    if path.name in MODEL_FILES.values() and path.is_file():
+        return path.parent
+    versions = [path, *reversed(files.numbered(path))]
+    return next((v for v in versions if format_of(v) or (v / DESCRIPTION).exists()), None)
+
+
+def require_room(base: Path, format: str) -> None:
+    """Refuses, before any work is done, a directory that should not get a version in `format`."""
+    if not isinstance(format, str) or format not in MODEL_FILES:
+        raise ConfigError(f"Unknown export format {format!r}. {suggest(format, MODEL_FILES)}")
+    files.require_writable(base, "export_dir")
+    if format_of(base):
+        raise ConfigError(f"`export_dir` is {base}, which is one version. Give its parent.")
+    latest = find(base)
+    if latest and format_of(latest) not in (format, None):  # A server could not load the newest.
+        raise ConfigError(
+            f"{base} holds {format_of(latest)} exports. Give {format} an `export_dir` of its own."
+        )
+
+
+@contextlib.contextmanager
+def drafting(base: Path) -> Iterator[Path]:
+    """An empty directory on the same disk as the versions, under a name that servers ignore."""
+    base.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(files.PARTIAL, ".", base))
+    try:
+        (scratch / "draft").mkdir()  # Unlike `scratch`, readable by a server's own user.
+        yield scratch / "draft"
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def seal(draft: Path, description: Description) -> None:
+    """Adds the description, and checksums of the model's files as `sha256sum` writes them."""
+    lines = [f"{_digest(draft / name)}  {name}\n" for name in _model_files(draft)]
+    (draft / DESCRIPTION).parent.mkdir(exist_ok=True)
+    (draft / DESCRIPTION).write_text(description.to_text(), encoding="utf-8")
+    (draft / CHECKSUMS).write_text("".join(lines), encoding="utf-8")
+
+
+def publish(draft: Path, base: Path) -> Path:
+    """Makes `draft` the next version, in one step."""
+    for path in [*draft.rglob("*"), draft]:
+        if path.is_dir():
+            files.sync_directory(path)
+        else:
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    highest = max((int(path.name) for path in files.numbered(base)), default=0)
+    for number in itertools.count(highest + 1):
+        version = base / str(number)
+        try:
+            draft.rename(version)  # Never replaces a directory that has files.
+            break
+        except OSError:
+            if not version.exists():  # Otherwise another exporter took this number first.
+                raise
+    files.sync_directory(base)
+    return version
+
+
+def read(version: Path) -> Description:
+    """A version's description, once its files are known to be those that were written."""
+    if not (version / DESCRIPTION).is_file():
+        raise CheckpointError(f"{version} is not a tfrl export: it has no {DESCRIPTION}.")
+    with reading(version):
+        description = Description.from_text((version / DESCRIPTION).read_bytes(), version)
+        present = _model_files(version)
+        listed = (version / CHECKSUMS).read_text("utf-8") if (version / CHECKSUMS).exists() else ""
+        for digest, name in (line.split(maxsplit=1) for line in listed.splitlines() if line):
+            if name not in present:
+                raise ValueError(f"{name} is missing.")
+            if _digest(version / name) != digest:
+                raise ValueError(f"{name} does not match its checksum in {CHECKSUMS}.")
+        if not format_of(version):
+            raise ValueError(f"it has none of {', '.join(MODEL_FILES.values())}.")
+    return description
+
+
+@contextlib.contextmanager
+def reading(version: Path) -> Iterator[None]:
+    """Damage shows in too many ways to list, and each runtime has its own."""
+    try:
+        yield
+    except (CheckpointError, ConfigError):
+        raise
+    except Exception as error:
+        reason = str(error).strip()[:500] or repr(error)
+        raise CheckpointError(f"The export {version} is damaged: {reason}") from None
+
+
+def _model_files(version: Path) -> list[str]:
+    found = (path for path in version.rglob("*") if path.is_file())
+    return sorted(path.relative_to(version).as_posix() for path in found)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

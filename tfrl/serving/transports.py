@@ -1,0 +1,187 @@
+"""One attempt at a call to TF Serving, over REST or gRPC. Neither imports TensorFlow."""
+
+import dataclasses
+import http.client
+import json
+import ssl
+import time
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfrl.errors import ConfigError, Error, import_extra
+from tfrl.serving.address import Address
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass
+class CallError(Error):
+    """A call failed. `reason` quotes the server, if it answered."""
+
+    reason: str
+    not_found: bool = False
+    passing: bool = False  # Another attempt may succeed.
+
+
+class Rest:
+    def __init__(self, address: Address) -> None:
+        self._address, self._tls = address, _tls_context(address) if address.secure else None
+        self._idle: list[http.client.HTTPConnection] = []  # A thread takes one for each call.
+        weakref.finalize(self, _close_all, self._idle)
+
+    def version(self, deadline: float) -> int:
+        """The version that the address stands for now."""
+        address = self._address
+        suffix = f"/labels/{address.label}" if address.label else ""
+        suffix = suffix if address.version is None else f"/versions/{address.version}"
+        return int(self._call(f"{suffix}/metadata", None, deadline)["model_spec"]["version"])
+
+    def predict(self, version: int, signature: str, inputs: Arrays, deadline: float) -> Arrays:
+        body = {"signature_name": signature, "inputs": {k: x.tolist() for k, x in inputs.items()}}
+        outputs = self._call(f"/versions/{version}:predict", body, deadline)["outputs"]
+        if signature == "describe":  # A lone output loses its name.
+            return {"description": np.array(outputs, object)}
+        arrays = {name: np.array(x) for name, x in outputs.items()}
+        return {k: x.astype(np.float32) if x.dtype.kind == "f" else x for k, x in arrays.items()}
+
+    def _call(self, suffix: str, body: Any, deadline: float) -> Any:
+        data = body and json.dumps(body, separators=(",", ":")).encode()
+        try:
+            status, answer = self._exchange(self._address.path + suffix, data, deadline)
+        except (OSError, http.client.HTTPException) as error:
+            refused = isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)
+            raise CallError(f"{type(error).__name__}: {error}", passing=not refused) from None
+        if status == 200:
+            return json.loads(answer)
+        try:
+            said = json.loads(answer)["error"]
+        except (ValueError, TypeError, KeyError):  # From a proxy, say.
+            said = answer.decode(errors="replace")
+        raise CallError(
+            _quote(f"HTTP {status}", said), status == 404, status in (429, 502, 503, 504)
+        )
+
+    def _exchange(self, path: str, data: bytes | None, deadline: float) -> tuple[int, bytes]:
+        while True:
+            try:
+                connection, reused = self._idle.pop(), True
+            except IndexError:
+                connection, reused = self._connect(deadline), False
+            try:
+                result = _request(connection, path, data, deadline)
+            except BaseException as error:
+                connection.close()
+                if reused and isinstance(error, ConnectionError | ssl.SSLEOFError):
+                    continue  # The server closed it while it was idle.
+                raise
+            if connection.sock:
+                self._idle.append(connection)
+            return result
+
+    def _connect(self, deadline: float) -> http.client.HTTPConnection:
+        host, port, timeout = self._address.host, self._address.port, _left(deadline)
+        if self._tls:
+            connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
+            return _opened(connection)
+        return _opened(http.client.HTTPConnection(host, port, timeout=timeout))
+
+
+class Grpc:
+    def __init__(self, address: Address) -> None:
+        self._address, self._grpc = address, import_extra("grpc", "serving")
+        from tfrl.serving import wire
+
+        self._wire = wire
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.enable_http_proxy", 0),  # As over REST.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+        ]
+        if address.secure:
+            _tls_context(address)  # Names a bad file, which gRPC would only log.
+            paths = (address.ca_file, address.key_file or address.cert_file, address.cert_file)
+            keys = self._grpc.ssl_channel_credentials(*(p and Path(p).read_bytes() for p in paths))
+            channel = self._grpc.secure_channel(address.host_and_port, keys, options)
+        else:
+            channel = self._grpc.insecure_channel(address.host_and_port, options)
+        weakref.finalize(self, channel.close)
+        self._methods = {
+            name: channel.unary_unary(f"/tensorflow.serving.PredictionService/{name}")
+            for name in ("Predict", "GetModelMetadata")
+        }
+
+    def version(self, deadline: float) -> int:
+        """The version that the address stands for now."""
+        address, messages = self._address, self._wire.MESSAGES
+        spec: dict[str, Any] = {"name": address.name, "version_label": address.label}
+        if address.version is not None:
+            spec["version"] = {"value": address.version}
+        request = messages["MetadataRequest"](model_spec=spec, metadata_field=["signature_def"])
+        answer = self._call("GetModelMetadata", request, deadline)
+        return messages["MetadataResponse"].FromString(answer).model_spec.version.value
+
+    def predict(self, version: int, signature: str, inputs: Arrays, deadline: float) -> Arrays:
+        wire, name = self._wire, self._address.name
+        spec = {"name": name, "version": {"value": version}, "signature_name": signature}
+        answer = self._call("Predict", wire.predict_request(spec, inputs), deadline)
+        outputs = wire.MESSAGES["PredictResponse"].FromString(answer).outputs
+        return {entry.key: wire.read_tensor(entry.value) for entry in outputs}
+
+    def _call(self, method: str, request: Any, deadline: float) -> bytes:
+        try:
+            return self._methods[method](request.SerializeToString(), deadline - time.monotonic())
+        except self._grpc.RpcError as error:
+            code = error.code().name
+            passing = code in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
+            raise CallError(_quote(code, error.details()), code == "NOT_FOUND", passing) from None
+
+
+def _quote(code: str, said: object) -> str:
+    return f"{code}, {str(said)[:1000]!r}"  # `repr` keeps control characters off a terminal.
+
+
+def _left(deadline: float) -> float:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise TimeoutError("timed out")
+    return seconds
+
+
+def _opened(connection: http.client.HTTPConnection) -> http.client.HTTPConnection:
+    connection.connect()
+    return connection
+
+
+def _request(
+    connection: http.client.HTTPConnection, path: str, data: bytes | None, deadline: float
+) -> tuple[int, bytes]:
+    socket, chunks = connection.sock, []
+    socket.settimeout(_left(deadline))
+    connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
+    with connection.getresponse() as response:
+        while not response.isclosed() and (chunk := response.read1(1 << 20)):
+            chunks.append(chunk)
+            _left(deadline)  # A socket's timeout would let an answer trickle for ever.
+        if response.length:
+            raise ConnectionError("the answer was cut short")
+        return response.status, b"".join(chunks)
+
+
+def _close_all(connections: list[http.client.HTTPConnection]) -> None:
+    for connection in connections:
+        connection.close()
+
+
+def _tls_context(address: Address) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=address.ca_file)
+        if address.cert_file:
+            context.load_cert_chain(address.cert_file, address.key_file)
+    except OSError as error:
+        given = ", ".join(filter(None, (address.ca_file, address.cert_file, address.key_file)))
+        raise ConfigError(f"Cannot use {given} for TLS: {error}.") from None
+    return context
