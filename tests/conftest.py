@@ -5,6 +5,8 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# Ray lowers its workers' priority, and tests running beside them would starve them.
+os.environ.setdefault("RAY_worker_niceness", "0")
 
 import hypothesis
 

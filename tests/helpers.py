@@ -1,5 +1,6 @@
 """Toy environments with known answers, and shortcuts that tests share."""
 
+import copy
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 import tfrl
+from tfrl.algos.ppo import PPOLearner
 from tfrl.configs.plain import CONFIGS
 
 ROOT = Path(__file__).parent.parent
@@ -77,12 +79,20 @@ def cli(command, cwd, **options):
     return python("-m", "tfrl", *command.split(), cwd=cwd, **options)
 
 
+class Traced(PPOLearner):
+    calls = 0
+
+    def loss(self, outputs, batch):
+        self.calls += 1
+        return super().loss(outputs, batch)
+
+
 class Toy(gym.Env):
     """Random observations of any space. It refuses an action that is not in its own."""
 
     def __init__(self, config=None):
         self.config = config = config if config is not None else {}
-        self.observation_space = config.get("obs", spaces.Box(-1, 1, (2,)))
+        self.observation_space = copy.deepcopy(config.get("obs", spaces.Box(-1, 1, (2,))))
         self.action_space = config.get("action", spaces.Discrete(2))
         self.actions, self.seeds, self.closed = [], [], False
 

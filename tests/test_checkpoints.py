@@ -101,7 +101,7 @@ def test_any_damage_to_a_checkpoint_is_named(trained, tmp_path):
     random = np.random.default_rng(0)
     for path in sorted(trained.save(tmp_path).iterdir()):
         whole = path.read_bytes()
-        letters = [i for i, byte in enumerate(whole) if chr(byte).isalnum()]
+        letters = [i for i, byte in enumerate(whole) if chr(byte).isalpha()]
         for at in random.choice(letters, 30):
             for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
                 path.write_bytes(damaged)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfrl
-from tests.helpers import SMALL, Toy, python, same_weights, shake, tiny, train_until_update
+from tests.helpers import SMALL, Toy, Traced, python, same_weights, shake, tiny, train_until_update
 from tfrl.algos.learner import Batch, unroll
 from tfrl.algos.ppo import PPOLearner
 from tfrl.configs.common import OnlineConfig
@@ -154,14 +154,6 @@ def test_a_models_own_losses_are_added_and_logged(name):
         assert train_until_update(algo)["learner/model_loss"] == pytest.approx(4 + 1, rel=0.05)
         weights = algo.get_weights()
     assert weights["core/pulled"] > 0 and weights["core/decayed"] < 1
-
-
-class Traced(PPOLearner):
-    calls = 0
-
-    def loss(self, outputs, batch):
-        self.calls += 1
-        return super().loss(outputs, batch)
 
 
 def test_an_update_is_traced_once_and_equals_the_eager_one():

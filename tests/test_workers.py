@@ -12,7 +12,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import tfrl
-from tests.helpers import Faulty, Toy, same_weights, shake, tiny, train_until_update
+from tests.helpers import Faulty, Toy, Traced, same_weights, shake, tiny, train_until_update
 from tfrl.algos.learner import unroll
 from tfrl.models.recurrent import GRU
 from tfrl.rollout import ray_hosts
@@ -96,11 +96,14 @@ class TestOnTheUsersRay:
     @pytest.mark.parametrize("fault", ["abort", "hang", "freeze"])
     def test_a_lost_worker_is_replaced_as_it_was_but_with_new_seeds(self, fault, tmp_path):
         config = faulty(
-            "a2c", 1, {"worker_timeout_s": 2}, fault=fault, marker=str(tmp_path / "once")
+            "ppo",
+            1,
+            {"worker_timeout_s": 2, "learner": Traced},
+            fault=fault,
+            marker=str(tmp_path / "once"),
         )
         with config.build() as algo:
             algo.train()
-            traced = algo.learner._update._concrete
             shake(algo)
             pid, *seeds = algo.foreach_env(
                 lambda env: env.seeds[0] if env.config.vector_index else os.getpid()
@@ -115,7 +118,7 @@ class TestOnTheUsersRay:
             assert policy.log_prob(fragment.action)[:-1].numpy() == pytest.approx(
                 fragment.log_prob[:-1], abs=1e-5
             )
-            assert recovered(1)(algo.train()) and algo.learner._update._concrete is traced
+            assert recovered(1)(algo.train()) and algo.learner.calls == 1
             assert algo.foreach_env(lambda env: env.level) == [7] * 4
             assert not set(seeds) & set(algo.foreach_env(lambda env: env.seeds[0]))
         assert not psutil.pid_exists(pid)

@@ -23,6 +23,7 @@ from tfrl.training.setup import restore
 
 if TYPE_CHECKING:
     from tfrl import returns, testing
+    from tfrl.envs.graph import GraphEnv
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "Error",
     "GRUConfig",
     "GTrXLConfig",
+    "GraphEnv",
     "IMPALAConfig",
     "LSTMConfig",
     "MLPConfig",
@@ -65,4 +67,6 @@ register_tasks()
 def __getattr__(name: str) -> Any:
     if name in ("returns", "testing"):  # These need TensorFlow.
         return importlib.import_module(f"tfrl.{name}")
+    if name == "GraphEnv":
+        return importlib.import_module("tfrl.envs.graph").GraphEnv
     raise AttributeError(f"module 'tfrl' has no attribute {name!r}")

@@ -103,14 +103,19 @@ class Field:
             reason = f"outside {self.space}" if self.is_discrete else "not a finite float32"
             raise DataError(f"{self.label} holds {array[bad][0]}, which is {reason}.")
 
-    def members(self, rows: np.ndarray) -> list[Any]:
-        """`[N, ...]` actions as N members of the space, each with memory of its own."""
-        if isinstance(self.space, spaces.Discrete):
-            return rows.tolist()
-        result = np.array(rows, self.space.dtype)
+    def own(self, actions: np.ndarray) -> np.ndarray:
+        """A copy of actions in the space's own type."""
+        result = np.array(actions, self.space.dtype)
         if not self.is_discrete and result.dtype != self.dtype:  # Rounding may cross a bound.
             np.clip(result, self.space.low, self.space.high, out=result)
-        return [result[i, ...] for i in range(len(result))]
+        return result
+
+    def members(self, rows: np.ndarray) -> list[Any]:
+        """`[N, ...]` actions as N members of the space."""
+        if isinstance(self.space, spaces.Discrete):
+            return rows.tolist()
+        rows = self.own(rows)
+        return [rows[i, ...] for i in range(len(rows))]
 
 
 class Layout:
@@ -134,7 +139,7 @@ class Layout:
 
     def flatten(self, value: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """One array for each field. `batch` is the leading shape that every array has."""
-        return [field.cast(self._pick(value, field.path), batch) for field in self.fields]
+        return [field.cast(self.pick(value, field.path), batch) for field in self.fields]
 
     def nest(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `flatten`, for leaves of any kind."""
@@ -145,7 +150,8 @@ class Layout:
         pairs = zip(self.fields, leaves, strict=True)
         return self.nest([field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs])
 
-    def _pick(self, value: Any, path: Path) -> Any:
+    def pick(self, value: Any, path: Path) -> Any:
+        """The part of a nested value that `path` leads to."""
         space: Any = self.space
         for depth, key in enumerate(path):
             if isinstance(space, spaces.Dict):

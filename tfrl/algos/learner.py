@@ -1,6 +1,7 @@
 """What every learner shares: from a fragment to minibatches, gradients and new weights."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class Learner:
         self.replicas = Replicas(config, network) if config.num_learners > 1 else None
         # Plain numbers that a checkpoint keeps.
         self.state: dict[str, float] = {"updates": 0, "skipped_gradients": 0}
-        self._skipped_in_a_row = 0
+        self._skipped_in_a_row, self.seconds = 0, 0.0
         self._update = self.compiled(self._learn)
 
     def prepare(self, fragment: Fragment, settings: Tensors) -> Batch:
@@ -149,9 +150,18 @@ class Learner:
         order[:, :count] = random.permuted(np.tile(np.arange(count), (epochs, 1)), axis=1)
         return order.reshape(-1, size)
 
-    def compiled(self, fn: Callable[..., Any]) -> Compiled:
+    def compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as the settings ask it to run, with its time counted in `seconds`."""
         # XLA cannot span devices, so with replicas only their share is compiled with it.
-        return Compiled(fn, graph=self.config.compile, xla=self.config.xla and not self.replicas)
+        run = Compiled(fn, graph=self.config.compile, xla=self.config.xla and not self.replicas)
+
+        def timed(*args: Any) -> Any:
+            began = time.perf_counter()
+            result = run(*args)
+            self.seconds += time.perf_counter() - began
+            return result
+
+        return timed
 
     def report(self, metrics: Tensors, settings: Mapping[str, Any], steps: int) -> dict[str, float]:
         """Counts an update of `steps` gradient steps, and turns its metrics into plain numbers."""

@@ -110,6 +110,8 @@ class OnlineConfig(Config):
     """Steps in a sequence, and so how far gradients reach back."""
     train_batch_size: Count | None = None
     """Rows in a batch; by default the algorithm's usual size, or one round if that is more."""
+    whole_rounds: bool = False
+    """Rounds a batch up so that no environment sits a round out. A `VectorEnv` turns it on."""
     info_metrics: tuple[str, ...] = ()
     """Keys of an episode's last `info` to average, as `custom_metrics/<key>`."""
     ignore_worker_failures: bool = False
@@ -144,10 +146,14 @@ class OnlineConfig(Config):
     @property
     def batch_columns(self) -> int:
         """Sequences in a batch."""
-        if self.train_batch_size:
-            return max(self.sequences(self.train_batch_size), self.samplers_per_batch)
-        one_round = self.envs_per_sampler * self.samplers_per_batch
-        return max(self.sequences(self.default_rows), one_round)
+        least = self.samplers_per_batch * (1 if self.train_batch_size else self.envs_per_sampler)
+        columns = max(self.sequences(self.train_batch_size or self.default_rows), least)
+        return math.ceil(columns / self.column_unit) * self.column_unit
+
+    @property
+    def column_unit(self) -> int:
+        """A worker is asked for a multiple of this many sequences."""
+        return self.envs_per_sampler if self.whole_rounds else 1
 
     @property
     def batch_rows(self) -> int:

@@ -2,14 +2,16 @@
 
 import gymnasium
 
+# For each name: what makes it in Python, what makes it in TensorFlow, and its time limit.
 _TASKS = {
-    "StatelessCartPole-v0": ("stateless_cart_pole", 500),
-    "StatelessPendulum-v0": ("stateless_pendulum", 200),
-    "Recall-v0": ("Recall", None),
+    "StatelessCartPole": ("stateless_cart_pole", "StatelessCartPole", 500),
+    "StatelessPendulum": ("stateless_pendulum", "StatelessPendulum", 200),
+    "Recall": ("Recall", "Recall", None),
 }
 
 
 def register_tasks() -> None:
-    for name, (maker, limit) in _TASKS.items():
-        if f"tfrl/{name}" not in gymnasium.registry:
-            gymnasium.register(f"tfrl/{name}", f"tfrl.envs.tasks:{maker}", max_episode_steps=limit)
+    for name, (python, graph, limit) in _TASKS.items():
+        for suffix, entry in [("", f"tasks:{python}"), ("Graph", f"graph_tasks:{graph}")]:
+            if (env_id := f"tfrl/{name}{suffix}-v0") not in gymnasium.registry:
+                gymnasium.register(env_id, f"tfrl.envs.{entry}", max_episode_steps=limit)

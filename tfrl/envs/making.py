@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_
 
 from tfrl import registry
 from tfrl.envs import old_gym
+from tfrl.envs.vector import FirstOfVector
 from tfrl.errors import ConfigError, suggest
 
 
@@ -102,6 +103,8 @@ def make_env(maker: EnvMaker, context: EnvContext) -> Any:
     for name in ("observation_space", "action_space", "reset", "step"):
         if not hasattr(env, name):
             raise ConfigError(f"{env!r} is not a Gymnasium environment: it has no `{name}`.")
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return FirstOfVector(env)
     return old_gym.OldGym(env) if old_gym.is_old(env) else env
 
 

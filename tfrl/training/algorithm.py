@@ -71,7 +71,7 @@ class Algorithm:
             weights.set_weights(self.learner.variables, saved.arrays("learner"))
             self.learner.state |= state["learner"]
         self._began: float | None = None
-        self._stopped = False
+        self._stopped, self._learned = False, 0.0
         self._latest: dict[str, float] = {}
         self.plan = plan(resolved, self.learner, self.tally, state.get("plan", {}))
         try:
@@ -95,7 +95,11 @@ class Algorithm:
         while tally.timesteps < steps or time.monotonic() < until:
             self._latest |= self.plan.step()
         explore_as(self.network, config, tally.timesteps)
-        result = tally.result(time.monotonic() - self._began) | self.plan.status()
+        seconds, spent = time.monotonic() - self._began, tally.spent
+        spent["learn"], self._learned = self.learner.seconds - self._learned, self.learner.seconds
+        own_sampling = 0 if getattr(config, "num_workers", 0) else spent["env"] + spent["act"]
+        spent["wait"] = max(seconds - tally.seconds - spent["learn"] - own_sampling, 0.0)
+        result = tally.result(seconds) | self.plan.status()
         # Until replay has filled there is no update to take the rate from.
         return (
             result

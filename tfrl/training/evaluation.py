@@ -11,8 +11,8 @@ from typing import Any
 from tfrl import registry
 from tfrl.configs import plain
 from tfrl.configs.models import resolve_model
-from tfrl.envs.batch import as_reward
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
+from tfrl.envs.rows import as_reward
 from tfrl.errors import ConfigError
 from tfrl.policy.controller import Controller, find_controller
 from tfrl.policy.policy import Policy

@@ -2,20 +2,20 @@
 
 import contextlib
 import logging
-import os
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfrl import registry
 from tfrl.configs import plain
-from tfrl.configs.common import Config
+from tfrl.configs.common import Config, OnlineConfig
 from tfrl.configs.models import resolve_model
 from tfrl.configs.offline import OfflineConfig
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
+from tfrl.envs.vector import FirstOfVector
 from tfrl.errors import ConfigError
 from tfrl.policy.task import Task
-from tfrl.training import checkpoint, offline_data
+from tfrl.training import checkpoint, offline_data, runtime
 
 if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
@@ -32,7 +32,8 @@ def build(config: Config, saved: checkpoint.Checkpoint | None = None) -> "Algori
     learner = registry.find(config.learner) if isinstance(config.learner, str) else config.learner
     env = None if isinstance(config, OfflineConfig) and config.env is None else find_env(config.env)
     resolved = config.replace(env=env, model=resolve_model(config.model), learner=learner)
-    task: Any = None if env is None else _probe(resolved)
+    task: Any
+    task, resolved = (None, resolved) if env is None else _probe(resolved)
     if saved:
         saved.task.require_match(task or saved.task, "the environment")
         task = saved.task
@@ -40,9 +41,9 @@ def build(config: Config, saved: checkpoint.Checkpoint | None = None) -> "Algori
         data, task = offline_data.load(config, task)
         found = offline_data.settings_from(data, config, saved.config if saved else {})
         config, resolved = config.replace(**found), resolved.replace(data=data, **found)
-    for notice in config.notices():
+    for notice in resolved.notices():
         _log.warning(notice)
-    _size_threads(config)
+    runtime.prepare(config)
 
     from tfrl.training.algorithm import Algorithm
 
@@ -93,23 +94,16 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
     return algorithm
 
 
-def _probe(config: Config) -> Task:
+def _probe(config: Config) -> tuple[Task, Config]:
+    """The environment's spaces, and `config` fitted to it if it is a vector."""
     env = make_env(config.env, EnvContext(config.env_config))
-    try:
-        return Task(env.observation_space, env.action_space)
-    finally:
-        close_env(env)
-
-
-def _size_threads(config: Config) -> None:
-    import tensorflow as tf
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = config.num_threads or max((cores or 1) - getattr(config, "num_workers", 0), 1)
-    current = tf.config.threading.get_intra_op_parallelism_threads()
-    if config.num_threads or not (current or "TF_NUM_INTRAOP_THREADS" in os.environ):
-        try:
-            tf.config.threading.set_intra_op_parallelism_threads(threads)
-        except RuntimeError:
-            if config.num_threads:
-                _log.warning("`num_threads` has no effect: TensorFlow has already started.")
+    close_env(env)
+    if isinstance(env, FirstOfVector) and isinstance(config, OnlineConfig):
+        size = env.vector.num_envs
+        if config.num_envs_per_worker not in (None, size):
+            raise ConfigError(
+                f"`num_envs_per_worker` is {config.num_envs_per_worker}, but the vector "
+                f"environment has {size}. Leave the setting out."
+            )
+        config = config.replace(num_envs_per_worker=size, whole_rounds=True)
+    return Task(env.observation_space, env.action_space), config

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tfrl.envs.batch import Episode
+from tfrl.envs.rows import Episode
 
 
 class Tally:
@@ -17,7 +17,8 @@ class Tally:
         self.episodes: int = saved.get("episodes", 0)
         self.seconds: float = saved.get("seconds", 0.0)
         self._recent = collections.deque((Episode(*row) for row in saved.get("recent", ())), window)
-        self._steps, self._reward = 0, 0.0  # Since the last result.
+        self._steps, self._reward = 0, 0.0  # Since the last result, like `spent`.
+        self.spent = dict.fromkeys(("env", "act", "learn", "wait"), 0.0)  # Seconds.
 
     def add(self, steps: int, reward: float, episodes: Iterable[Episode]) -> None:
         """Counts real steps, the sum of their rewards, and the episodes that they finished."""
@@ -42,6 +43,8 @@ class Tally:
             "time_total_s": seconds,
             "steps_per_s": self._steps / max(seconds - self.seconds, 1e-9),
         }
+        for activity, spent in self.spent.items():
+            result[f"time_{activity}_s"], self.spent[activity] = spent, 0.0
         for key in sorted({key for episode in self._recent for key in episode.metrics}):
             values = [episode.metrics[key] for episode in self._recent if key in episode.metrics]
             result[f"custom_metrics/{key}"] = _mean(values)

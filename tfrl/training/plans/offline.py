@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.data.sampling import FragmentSampler, Steps, WindowSampler
-from tfrl.envs.batch import EnvBatch, Episode
+from tfrl.envs.batch import LoopBatch
 from tfrl.envs.making import EnvContext, close_env, make_env
+from tfrl.envs.rows import Episode
 from tfrl.policy.graph import live_policy
 from tfrl.training.plans.base import Metrics, Plan
 
@@ -83,7 +84,7 @@ class OfflinePlan(Plan):
         """One greedy episode in each environment, cut off at ten times the data's longest."""
         task, data, size = self.network.task, self.config.data, len(self._envs)
         random = np.random.default_rng([self.config.seed, 6, int(self.learner.state["updates"])])
-        envs = EnvBatch(self._envs.__getitem__, task, random.integers(2**31, size=size).tolist())
+        envs = LoopBatch(self._envs, task, int(random.integers(2**30)), ())
         extra = self._policy.description.extra_inputs
         inputs = {name: np.full(size, value, np.float32) for name, value in extra.items()}
         inputs["state"] = self.network.initial_state(size)

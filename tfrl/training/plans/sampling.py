@@ -70,8 +70,10 @@ class SamplingPlan(Plan):
         while missing := columns - sum(sample.fragment.width for sample in samples):
             running = self._running()
             self._turn += 1  # Uneven shares go to each worker in turn.
-            count = len(running)
-            shares = [(missing + (i + self._turn) % count) // count for i in range(count)]
+            count, unit = len(running), self.config.column_unit
+            shares = [
+                (missing // unit + (i + self._turn) % count) // count * unit for i in range(count)
+            ]
             samples += self._sample(dict(zip(running, shares, strict=True)))
         return samples
 
@@ -134,4 +136,6 @@ class SamplingPlan(Plan):
     def _counted(self, sample: Sample) -> Sample:
         reward = float(sample.fragment.reward[1:].sum(dtype=np.float64))
         self.tally.add(sample.fragment.count_steps(), reward, sample.episodes)
+        self.tally.spent["env"] += sample.env_seconds / self.config.num_samplers
+        self.tally.spent["act"] += sample.act_seconds / self.config.num_samplers
         return sample

@@ -1,0 +1,60 @@
+"""Process-wide settings of TensorFlow, which must be made before it starts."""
+
+import hashlib
+import importlib.metadata
+import logging
+import os
+import platform
+from pathlib import Path
+
+from tfrl import files
+from tfrl.configs.common import Config
+
+_CACHE_FLAG = "--tf_xla_persistent_cache_directory"
+
+
+def prepare(config: Config) -> None:
+    _use_cache()
+    _size_threads(config)
+
+
+def _use_cache() -> None:
+    """Keeps compiled programs in TFRL_COMPILE_CACHE.
+
+    It is no setting of a config, since a config travels with a checkpoint and a cache holds code.
+    """
+    root, flags = os.environ.get("TFRL_COMPILE_CACHE"), os.environ.get("TF_XLA_FLAGS", "")
+    if root and _CACHE_FLAG not in flags:
+        directory = Path(root).expanduser().absolute() / _machine()
+        with files.writing(f"the compile cache {directory}"):
+            directory.mkdir(parents=True, exist_ok=True)
+        os.environ["TF_XLA_FLAGS"] = f"{flags} {_CACHE_FLAG}={directory}".strip()
+
+
+def _machine() -> str:
+    """XLA's own key leaves out what the code was compiled by and for."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else [platform.node()]
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), lines[0])
+    builds = sorted(
+        f"{d.name} {d.version}"
+        for d in importlib.metadata.distributions()
+        if d.name.startswith(("tensorflow", "tf"))
+    )
+    key = repr((platform.machine(), features, builds, os.environ.get("XLA_FLAGS")))
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def _size_threads(config: Config) -> None:
+    import tensorflow as tf
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = config.num_threads or max((cores or 1) - getattr(config, "num_workers", 0), 1)
+    current = tf.config.threading.get_intra_op_parallelism_threads()
+    if config.num_threads or not (current or "TF_NUM_INTRAOP_THREADS" in os.environ):
+        try:
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+        except RuntimeError:
+            if config.num_threads:
+                message = "`num_threads` has no effect: TensorFlow has already started."
+                logging.getLogger("tfrl").warning(message)
