@@ -3,7 +3,7 @@ PYTHON ?= python3
 # A command to run the tests under, such as a network sandbox.
 SANDBOX ?=
 
-.PHONY: demo test test-fast
+.PHONY: bench demo test test-fast
 
 demo: .venv/.installed
 	.venv/bin/tfrl train --algo=ppo --env=tfrl/StatelessCartPole-v0 --model=gtrxl \
@@ -24,4 +24,23 @@ test test-fast: .venv-dev/.installed
 .venv-dev/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-dev
 	.venv-dev/bin/pip install --quiet --editable '.[all,dev]'
+	touch $@
+
+PEERS = $(addprefix .venv-peers/,$(addsuffix /.installed,sf sb3 rllib rllib27))
+PEER_sf = sample-factory
+PEER_sb3 = sb3-contrib
+PEER_rllib = 'ray[rllib]'
+PEER_rllib27 = 'ray[rllib]==2.7.1' 'tensorflow-cpu==2.14.*' 'tensorflow-probability==0.22.*' \
+	'numpy<2' 'pyarrow<15' 'setuptools<70'
+
+# RLlib 2.7.1 needs Python 3.11 or older.
+bench: .venv-dev/.installed $(PEERS)
+	$(SANDBOX) .venv-dev/bin/python -m benchmarks.race --plot=docs/race.png
+	$(SANDBOX) .venv-dev/bin/python -m benchmarks.limits
+
+.venv-peers/%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet $(PEER_$*)
+	$(if $(filter rllib27,$*),$(@D)/bin/pip install --quiet --no-deps dnc==1.1.0)
 	touch $@

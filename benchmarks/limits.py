@@ -1,0 +1,137 @@
+"""tfrl against the machine's limits and itself: `python -m benchmarks.limits [NAME ...]`."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+
+import gymnasium
+import numpy as np
+
+import tfrl
+from tfrl.data.replay import Replay
+from tfrl.policy.task import Task
+from tfrl.rollout.fragment import Fragment
+
+STATELESS = "tfrl/StatelessCartPole-v0"
+
+
+def alone(fn, *args):
+    """Runs `fn` in a new process, so that its compiling and its peak memory are its own."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(fn, *args).result()
+
+
+def seconds_each(fn, least=0.7):
+    """The median of three timings, after one call to warm up."""
+    fn()
+    timings = []
+    for _ in range(3):
+        began, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < least:
+            fn()
+            calls += 1
+        timings.append(elapsed / calls)
+    return statistics.median(timings)
+
+
+def train(config):
+    """Seconds of the first iteration, steady steps a second, and peak megabytes."""
+    with config.build() as algo:
+        first, rates = algo.train()["time_total_s"], []
+        while len(rates) < 3 or algo.tally.seconds < first + 2:
+            rates.append(algo.train()["steps_per_s"])
+    return first, statistics.median(rates), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def cores():
+    print("| Model | Steps a second | Ratio to the MLP | First iteration, s | Peak MB |")
+    for model in ("mlp", "lstm", "gru", "gtrxl", "dnc"):
+        first, rate, peak = alone(train, tfrl.PPOConfig(env=STATELESS, model=model, seed=0))
+        if model == "mlp":
+            baseline = rate
+        print(f"| `{model}` | {rate:,.0f} | {rate / baseline:.2f} | {first:.1f} | {peak:,.0f} |")
+
+
+def growth():
+    base = tfrl.PPOConfig(env=STATELESS, model="gtrxl", seed=0, minibatch_size=256)
+    for envs, rows in [(64, 1024), (64, 10_240), (640, 10_240)]:
+        _, rate, peak = alone(train, base.replace(num_envs_per_worker=envs, train_batch_size=rows))
+        print(f"{envs} environments, batch {rows}: {1e3 * rows / rate:.0f} ms, {peak:.0f} MB")
+
+
+def cache():
+    with tempfile.TemporaryDirectory() as os.environ["TFRL_COMPILE_CACHE"]:
+        config = tfrl.PPOConfig(env=STATELESS, model="gtrxl", seed=0)
+        cold, warm = alone(train, config)[0], alone(train, config)[0]
+    del os.environ["TFRL_COMPILE_CACHE"]
+    print(f"First iteration: {cold:.1f} s cold, {warm:.1f} s warm, a ratio of {warm / cold:.2f}")
+
+
+def sampling():
+    envs = [gymnasium.make(STATELESS, disable_env_checker=True) for _ in range(256)]
+    random = np.random.default_rng(0)
+    for env in envs:
+        env.reset(seed=0)
+
+    def bare():
+        for env, action in zip(envs, random.integers(2, size=256).tolist(), strict=True):
+            if any(env.step(action)[2:4]):
+                env.reset()
+
+    for model in ("mlp", "gtrxl"):
+        with tfrl.PPOConfig(env=STATELESS, model=model, num_envs_per_worker=256).build() as algo:
+            counts = []
+            each = seconds_each(
+                lambda c=counts: c.append(algo.plan.gather(256)[0].fragment.count_steps())
+            )
+            rate, limit = statistics.fmean(counts) / each, 256 / seconds_each(bare)
+        print(
+            f"Sampling with {model}: {rate:,.0f} steps a second, {rate / limit:.0%} of {limit:,.0f}"
+        )
+
+
+def matmul():
+    """Counts only the products with weights: six operations for each weight and row it meets."""
+    import tensorflow as tf
+
+    layers, width, memory, length, columns = 4, 256, 16, 64, 32
+    model = tfrl.GTrXLConfig(num_layers=layers, width=width, memory=memory, num_heads=4)
+    sizes = {"rollout_fragment_length": length, "train_batch_size": length * columns}
+    with tfrl.A2CConfig(env=STATELESS, model=model, **sizes).build() as algo:
+        fragment = Fragment.zeros(algo.network.task, length + 1, columns, algo.network.state_size)
+        each = seconds_each(lambda: algo.learner.update(fragment, 0))
+    # A layer has 16 square matrices a step, and 2 a key. A2C runs forward once more, for values.
+    weights = layers * width**2 * columns * (16 * length + 2 * (length + memory))
+    rate, a = 8 * weights / each, tf.ones([2048, 2048])
+    multiply = tf.function(tf.matmul, jit_compile=True)
+    ways = (lambda: tf.matmul(a, a), lambda: multiply(a, a), lambda: a.numpy() @ a.numpy())
+    limit = 2 * 2048**3 / min(seconds_each(way, 0.3) for way in ways)
+    print(f"GTrXL update: {rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of {limit / 1e9:.0f}")
+
+
+def replay():
+    env = gymnasium.make("CartPole-v1")
+    task, costs = Task(env.observation_space, env.action_space), []
+    for capacity in (100_000, 1_000_000):
+        buffer = Replay(tfrl.DQNConfig(replay_capacity=capacity), task, 1, [0])
+        fragment, random = Fragment.zeros(task, 17, 16, 1), np.random.default_rng(0)
+        fragment.obs[0][...] = 1
+        while buffer.add(fragment, (0, 0), random.random((16, 16))) < capacity:
+            pass
+        costs.append(seconds_each(lambda buffer=buffer: buffer.draw(2048, 0)))
+    # An observation, an action, a reward, two flags and a priority.
+    needed = capacity * (16 + 4 + 4 + 2 + 4)
+    print(f"2,048 draws: {costs[0] * 1e3:.2f} ms from 100k rows, {costs[1] * 1e3:.2f} ms from 1M")
+    print(f"Bytes: {buffer.nbytes / needed:.2f} times the {needed:,} that it must store")
+
+
+if __name__ == "__main__":
+    ALL = {fn.__name__: fn for fn in (cores, growth, cache, sampling, matmul, replay)}
+    for name in sys.argv[1:] or ALL:
+        alone(ALL[name]) if name in ("sampling", "matmul") else ALL[name]()

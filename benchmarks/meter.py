@@ -1,0 +1,53 @@
+"""The yardstick that every library is timed by: the environment logs its own steps and returns.
+
+Peers import this in their own environments, so it needs only Gymnasium.
+"""
+
+import os
+import time
+
+import gymnasium
+import numpy as np
+
+_EVERY = 128
+_steps = 0  # Of all the environments in this process.
+
+
+def log(kind, value=0):
+    """`begin` just before the first sample; a count of `steps`; an `episode`'s return."""
+    with open(os.environ["METER_LOG"], "a") as file:  # noqa: PTH123
+        file.write(f"{kind} {time.time()} {value}\n")
+
+
+class CartPole(gymnasium.Wrapper):
+    """CartPole-v1, without its velocities if `stateless`."""
+
+    def __init__(self, stateless):
+        super().__init__(gymnasium.make("CartPole-v1", disable_env_checker=True))
+        self._shown, self._total = slice(0, 4, 2 if stateless else 1), 0.0
+        high = self.env.observation_space.high[self._shown]
+        self.observation_space = gymnasium.spaces.Box(-high, high, dtype=np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self._total = 0.0
+        obs, info = self.env.reset(seed=seed, options=options)
+        return obs[self._shown], info
+
+    def step(self, action):
+        global _steps
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        _steps += 1
+        self._total += reward
+        if _steps % _EVERY == 0:
+            log("steps", _EVERY)
+        if terminated or truncated:
+            log("episode", self._total)
+        return obs[self._shown], reward, terminated, truncated, info
+
+
+def stateless(*_, **__):
+    return CartPole(stateless=True)
+
+
+def whole(*_, **__):
+    return CartPole(stateless=False)

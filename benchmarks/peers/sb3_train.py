@@ -1,0 +1,52 @@
+"""Stable-Baselines3 with RL Zoo's cart-pole settings, until it is stopped: `{dqn,lstm} SEED`."""
+
+import sys
+
+import torch
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import DQN
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from benchmarks import meter
+
+
+def dqn(seed):
+    return DQN(
+        "MlpPolicy",
+        meter.whole(),
+        policy_kwargs={"net_arch": [256, 256]},
+        batch_size=64,
+        train_freq=256,
+        gradient_steps=128,
+        learning_rate=2.3e-3,
+        learning_starts=1000,
+        buffer_size=100_000,
+        target_update_interval=10,
+        exploration_fraction=0.08,
+        exploration_final_eps=0.04,
+        seed=seed,
+    )
+
+
+def lstm(seed):
+    network = {"lstm_hidden_size": 64, "net_arch": [64], "ortho_init": False}
+    return RecurrentPPO(
+        "MlpLstmPolicy",
+        VecNormalize(DummyVecEnv([meter.stateless] * 8), gamma=0.98),
+        policy_kwargs=network | {"activation_fn": torch.nn.ReLU},
+        n_steps=32,
+        batch_size=256,
+        n_epochs=20,
+        gamma=0.98,
+        gae_lambda=0.8,
+        learning_rate=lambda remaining: remaining * 1e-3,
+        clip_range=lambda remaining: remaining * 0.2,
+        seed=seed,
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # Faster than two, on models this small.
+    model = {"dqn": dqn, "lstm": lstm}[sys.argv[1]](int(sys.argv[2]))
+    meter.log("begin")
+    model.learn(100_000)
