@@ -39,6 +39,22 @@ def test_data_that_cannot_be_learned_from_is_refused():
         tfrl.train(tfrl.BCConfig(data=data), stop_return=1)
 
 
+def test_a_policy_with_inferred_spaces_acts_where_its_actions_are_allowed(caplog):
+    def policy(reach):
+        actions = np.linspace(-reach, reach, 8)
+        data = tfrl.Episodes.from_arrays(np.ones((8, 3)), actions, np.ones(8), episode_length=4)
+        return tfrl.BCConfig(data=data, compile=False).build().policy
+
+    exact = policy(1.9993)
+    assert exact.action_space == spaces.Box(-2, 2, (1,))
+    tfrl.evaluate(exact, 1, env="Pendulum-v1", max_steps=1)
+    assert "actions_in_input_normalized" not in caplog.text
+    tfrl.evaluate(policy(1), 1, env="Pendulum-v1", max_steps=1)
+    assert "actions_in_input_normalized" in caplog.text
+    with pytest.raises(tfrl.ConfigError, match="action space"):
+        tfrl.evaluate(policy(3), 1, env="Pendulum-v1")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "low", "high"), [("gru", 0.95, 1), ("mlp", 0, 0.5)])
 def test_a_memory_is_cloned_across_fragments(model, low, high):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import gymnasium
 import minari
 import numpy as np
 import pytest
@@ -47,6 +48,13 @@ def test_minari_replays_what_was_collected(tmp_path):
     assert np.abs(episode.actions).max() == 2
     assert episode.truncations.nonzero()[0].tolist() == [199]
     np.testing.assert_allclose(tfrl.Episodes.load(tmp_path / "swing").returns, returns, 1e-6)
+
+
+def test_an_environment_registered_by_its_class_is_collected(tmp_path, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Match-v0", Match, disable_env_checker=True)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    collect(always_right, tmp_path, 2, env=spec.id)
+    assert tfrl.Episodes.load(tmp_path).returns.tolist() == [6, 6]
 
 
 def run(*arguments):

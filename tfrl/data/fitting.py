@@ -125,6 +125,21 @@ def _cast(array: np.ndarray, field: Field, source: str) -> np.ndarray:
     return result
 
 
+def warn_if_normalized(own: list[Field], wanted: list[Field]) -> None:
+    """For a policy whose continuous actions were inferred, about to act in an environment."""
+    for a, b in zip(own, wanted, strict=True):
+        if b.space.is_bounded() and _reach(a) <= 1 and _reach(b) > 1.1:
+            _log.warning(
+                f"The policy's {a.label} stays in [-1, 1], but the environment has {b.space}. If "
+                "-1 and 1 stood for its bounds in the data, train again with --env and "
+                "actions_in_input_normalized=true."
+            )
+
+
+def _reach(field: Field) -> float:
+    return max(-float(field.space.low.min()), float(field.space.high.max()))
+
+
 def bound_actions(
     actions: Tree, layout: Layout, source: str, *, normalized: bool, clip: bool
 ) -> Tree:
@@ -149,7 +164,7 @@ def bound_actions(
                 f"{field.space}. Set actions_in_input_normalized=true if -1 and 1 stand for the "
                 "bounds, or clip_actions=true if the environment clipped what was logged."
             )
-        wider = index in bounded and max(-low.min(), high.max()) > 1.1
+        wider = index in bounded and _reach(field) > 1.1
         if wider and not normalized and np.abs(array).max() <= 1.001:
             _log.warning(
                 f"Every {field.label} in {source} lies in [-1, 1], but the space is {field.space}. "

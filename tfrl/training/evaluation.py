@@ -11,6 +11,7 @@ from typing import Any
 from tfrl import registry
 from tfrl.configs import plain
 from tfrl.configs.models import resolve_model
+from tfrl.data.fitting import warn_if_normalized
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 from tfrl.envs.rows import as_reward
 from tfrl.errors import ConfigError
@@ -127,6 +128,8 @@ def open_policy(
         # Spaces that were inferred from data may be narrower than the environment's.
         inferred = own[0] is None and policy.description.algo in ("dt", "bc")
         policy.description.task.require_match(task, str(env), narrower=inferred)
+        if inferred:
+            warn_if_normalized(policy.description.task.continuous, task.continuous)
     except BaseException:
         close_env(instance)
         raise

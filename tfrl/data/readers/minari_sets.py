@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec
 
 from tfrl.data import columns, limits
 from tfrl.data.columns import Chunk, Tree
@@ -105,7 +104,7 @@ def write(
     episodes: Iterable[Recording],
     observation_space: spaces.Space,
     action_space: spaces.Space,
-    env_spec: EnvSpec | None = None,
+    env_spec: Any = None,
 ) -> None:
     """Writes episodes as they come, so that a recording which is stopped keeps those it has."""
     minari = import_extra("minari", "data")
@@ -116,6 +115,13 @@ def write(
     for field in layouts[0].fields + layouts[1].fields:
         if any(isinstance(key, str) and ("/" in key or key in ("", ".")) for key in field.path):
             raise ConfigError(f"Minari cannot store the key of {field.label}. Rename it.")
+    for layout in layouts:
+        if _has_int_keys(layout.space):
+            raise ConfigError(f"Minari needs text for the keys of {layout.space}. Rename them.")
+    try:
+        env_spec.to_json()
+    except (AttributeError, TypeError, ValueError):  # None, or one that holds Python objects.
+        env_spec = None
     name = re.sub(r"[^-\w]", "_", path.resolve().name)
     storage = None
     try:
@@ -132,6 +138,12 @@ def write(
             storage.update_episodes([buffers.EpisodeBuffer(**_fields(episode))])
     except OSError as error:
         raise DataError(f"{path} cannot be written: {error}.") from error
+
+
+def _has_int_keys(space: Any) -> bool:
+    if isinstance(space, spaces.Dict):
+        return any(not isinstance(k, str) or _has_int_keys(part) for k, part in space.items())
+    return isinstance(space, spaces.Tuple) and any(map(_has_int_keys, space))
 
 
 def _fields(episode: Recording) -> dict[str, Any]:
