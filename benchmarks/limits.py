@@ -122,8 +122,8 @@ def replay():
         buffer = Replay(tfrl.DQNConfig(replay_capacity=capacity), task, 1, [0])
         fragment, random = Fragment.zeros(task, 17, 16, 1), np.random.default_rng(0)
         fragment.obs[0][...] = 1
-        while buffer.add(fragment, (0, 0), random.random((16, 16))) < capacity:
-            pass
+        for number in range(capacity // 256):
+            buffer.add(fragment, (0, number), random.random((16, 16)))
         costs.append(seconds_each(lambda buffer=buffer: buffer.draw(2048, 0)))
     # An observation, an action, a reward, two flags and a priority.
     needed = capacity * (16 + 4 + 4 + 2 + 4)

@@ -19,11 +19,15 @@ def make(context):
 """
 
 
+def imported(done):
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_needs_no_tensorflow(command, tmp_path):
     done = python("-m", f"tfrl.bin.{command}", "--help", cwd=tmp_path, env=TRACE_IMPORTS)
     assert done.returncode == 0 and f"tfrl {command}" in done.stdout and "--import" in done.stdout
-    assert "absl" in done.stderr and "| tensorflow" not in done.stderr
+    assert "gymnasium" in imported(done) and "tensorflow" not in imported(done)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,7 @@ def test_a_mistake_is_told_in_a_line_without_tensorflow(command, status, message
     done = cli(command, tmp_path, env=TRACE_IMPORTS)
     (told,) = [line for line in done.stderr.splitlines() if not line.startswith("import time")]
     assert done.returncode == status and message in told
-    assert "| tensorflow" not in done.stderr and not list(tmp_path.glob("runs/*"))
+    assert "tensorflow" not in imported(done) and not list(tmp_path.glob("runs/*"))
 
 
 @pytest.mark.slow
@@ -58,7 +62,7 @@ def test_train_resume_export_and_evaluate(tmp_path):
         env=TRACE_IMPORTS,
     )
     assert done.returncode == 3 and "Did not reach" in done.stdout and "\x1b" not in done.stdout
-    assert "| tensorflow" in done.stderr and "| ray" not in done.stderr
+    assert "tensorflow" in imported(done) and "ray" not in imported(done)
     config = text.read(tmp_path / "a/config.yaml")
     assert (config["seed"], config["lr"], config["model"]["name"]) == (3, 0.01, "gru")
 

@@ -200,7 +200,9 @@ def test_a_run_resumes_from_its_newest_whole_checkpoint_without_torn_or_repeated
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"training_iteration": 6, "time')
     run = run.rename(tmp_path / "moved")
-    tfrl.train(config, run_dir=run, resume=True, callback=lambda r: r["training_iteration"] == 7)
+    tfrl.train(
+        config, run_dir=run, resume=True, callback=lambda r: np.equal(r["training_iteration"], 7)
+    )
     assert "00000005" in caplog.text and text.read(run / "config.yaml")["seed"] == seed
     assert [line["training_iteration"] for line in lines(run)] == list(range(1, 8))
     assert tfrl.train(run_dir=run, resume=True, stop_steps=90)["training_iteration"] == 7
@@ -211,9 +213,12 @@ def test_a_run_resumes_from_its_newest_whole_checkpoint_without_torn_or_repeated
     assert {event.value for event in events} == set(range(1, 8))
 
 
-def test_the_return_is_judged_only_on_a_full_window():
-    config = tiny(env=Toy, env_config={"reward": 1.0, "length": 2}, metrics_window=30)
-    assert 30 <= tfrl.train(config, stop_return=2)["episodes_total"] < 40
+def test_the_return_is_judged_only_on_a_full_window_of_this_environment(tmp_path, caplog):
+    config = tiny("pg", env=Toy, env_config={"reward": 1.0, "length": 2}, metrics_window=30)
+    assert 30 <= tfrl.train(config, run_dir=tmp_path, stop_return=2)["episodes_total"] < 40
+    harder = config.replace(env_config={"reward": -1.0, "length": 2}, info_metrics=["tt"])
+    result = tfrl.train(harder, run_dir=tmp_path, resume=True, stop_return=2, stop_steps=150)
+    assert result["episode_reward_mean"] == -2 and "`info_metrics` names ['tt']" in caplog.text
 
 
 def test_a_run_that_fails_keeps_its_progress_and_one_that_never_starts_leaves_nothing(tmp_path):
@@ -236,6 +241,7 @@ def test_init_from_takes_weights_and_model_but_a_fresh_optimizer(trained, tmp_pa
         config, run_dir=tmp_path / "b", init_from=trained.save(tmp_path / "a"), stop_steps=1
     )
     saved = checkpoint.read(tmp_path / "b")
+    assert checkpoint.candidates(tmp_path / "b")[-1].name == "00000000"
     assert same_weights(saved.arrays("model"), trained.get_weights())
     assert result["training_iteration"] == saved.arrays("learner")["optimizer/count"] == 1
     with pytest.raises(tfrl.ConfigError, match="another model"):

@@ -2,12 +2,14 @@ import math
 
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import PendulumEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfrl
 from tests.helpers import ROOT, Toy, tiny
 from tfrl.configs import plain, reference, text
+from tfrl.envs.making import EnvContext, make_env
 
 
 @pytest.mark.parametrize(
@@ -67,13 +69,14 @@ def test_a_config_is_frozen():
 @pytest.mark.parametrize("name", [name for name in plain.CONFIGS if name not in ("dt", "bc")])
 def test_a_config_reads_back_from_its_yaml(name):
     odd = {"a": "no", "b": "3e-4", "c": {1: math.inf}, "d": "010", "e": 1e-7, "f": "é: #"}
+    odd |= {"walls": {(1, 2): [(3, 4)]}}
     config = tiny(name, "gtrxl", lr=[[0, 1e-3], [10, 0]], env_config=odd)
     assert dict(plain.from_plain(text.parse(text.dump(plain.to_plain(config)), "it"))) == dict(
         config
     )
 
 
-def test_overrides_reach_into_the_model_and_a_new_model_starts_afresh():
+def test_overrides_reach_into_the_model_and_a_new_model_keeps_what_it_can(caplog):
     values = plain.override({"model": "gtrxl", "env_config": {"a": 1}}, "model.memory", 3)
     values = plain.override(values, "env_config.b.c", 2)
     assert values == {
@@ -81,7 +84,25 @@ def test_overrides_reach_into_the_model_and_a_new_model_starts_afresh():
         "env_config": {"a": 1, "b": {"c": 2}},
     }
     assert plain.override(values, "model", "gtrxl") == values
-    assert plain.override(values, "model", "gru")["model"] == {"name": "gru"}
+    values = plain.override(values, "model.use_prev_action", False)
+    assert plain.override(values, "model", "gru")["model"] == {
+        "name": "gru",
+        "use_prev_action": False,
+    }
+    assert "left out: memory" in caplog.text
+
+
+@pytest.mark.parametrize("value", [np.zeros(2), math.sin, Toy])
+def test_an_argument_that_a_file_cannot_hold_must_be_given_again(value):
+    stored = plain.from_plain(plain.to_plain(tiny(env_config={"goal": value})))
+    with pytest.raises(tfrl.ConfigError, match=r"`env_config.goal`.*Give it again"):
+        stored.build()
+
+
+def test_a_class_in_gymnasiums_style_gets_keywords():
+    assert make_env(PendulumEnv, EnvContext({"g": 1.0})).g == 1
+    with pytest.raises(tfrl.ConfigError, match="no `env_config` key 'gravity'"):
+        make_env(PendulumEnv, EnvContext({"gravity": 1.0}))
 
 
 CLEAN = "algo: ppo\nlr: 0.0003\ntrain_batch_size: 10000\nmodel:\n  name: gru\n  units: 10\n"

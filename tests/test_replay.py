@@ -29,7 +29,7 @@ def filled(rounds, errors=None, **settings):
     )
     replay = Replay(config, TASK, 3, [0])
     for i in range(rounds):
-        replay.add(labelled(5, 2, 0, 5 * i), (0, 0), errors)
+        replay.add(labelled(5, 2, 0, 5 * i), (0, i), errors)
     return replay
 
 
@@ -46,7 +46,8 @@ def test_exactly_the_unbroken_windows_can_be_drawn(model, length, burn_in, n, re
     replay, owners, incarnation = Replay(config, TASK, 3, [0]), [], 0
     for restart in restarts:
         incarnation += restart
-        stored = replay.add(labelled(length, 2, incarnation, len(owners)), (0, incarnation))
+        number = len(owners) // length + incarnation
+        stored = replay.add(labelled(length, 2, incarnation, len(owners)), (0, number))
         owners += [incarnation] * length
 
         oldest, window = max(len(owners) - 30 // length * length, 0), config.window_rows
@@ -92,8 +93,8 @@ def test_a_sequences_priority_mixes_the_largest_and_the_mean_error_of_its_real_s
     config = tiny("dqn", "gru", num_envs_per_worker=1, burn_in=0, n_step=1, priority_alpha=1)
     replay, fragment = Replay(config, TASK, 3, [0]), labelled(5, 1, 0, 0)
     fragment.is_last[2] = True
-    for _ in range(2):
-        replay.add(fragment, (0, 0), np.array([[1.0], [2], [99], [3], [10]]))
+    for i in range(2):
+        replay.add(fragment, (0, i), np.array([[1.0], [2], [99], [3], [10]]))
     assert replay.contents()["priorities"].sum() == pytest.approx(0.9 * 10 + 0.1 * 4)
 
 
@@ -101,7 +102,7 @@ def test_an_update_for_an_overwritten_slot_is_dropped():
     replay = filled(2)
     keys = np.array([[0, 0], [1, 7]])
     for i in range(2, 9):  # The ring holds 40 rows, so rows 0 to 4 go.
-        replay.add(labelled(5, 2, 0, 5 * i), (0, 0))
+        replay.add(labelled(5, 2, 0, 5 * i), (0, i))
     replay.update(keys, np.full((1, 2), 1e6))
     assert set(replay.draw(20, 0).keys[1]) == {7}
 

@@ -126,15 +126,18 @@ def test_other_spaces_are_refused_by_name():
         tiny(env=Toy, env_config={"obs": spaces.Dict(note=spaces.Text(4))}).build()
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (84, 60, 3), (4, 20, 20), (9, 9)])
-def test_images_get_convolutions_and_stay_bytes_until_the_model(shape):
+@pytest.mark.parametrize(
+    ("shape", "channels"),
+    [((1, 1, 1), 1), ((84, 60, 3), 3), ((8, 20, 20), 8), ((4, 9, 9, 3), 12), ((9, 9), 1)],
+)
+def test_images_get_convolutions_and_stay_bytes_until_the_model(shape, channels):
     with tiny(
         "a2c", env=Toy, env_config={"obs": spaces.Box(0, 255, shape, np.uint8)}
     ).build() as algo:
         assert algo.plan.gather(4)[0].fragment.obs[0].dtype == np.uint8
         assert algo.train()["learner/skipped_gradients"] == 0
         first = algo.get_weights()["encoder/images/0/convolutions/0/kernel"]
-        assert first.shape[2] == {(84, 60, 3): 3, (4, 20, 20): 4}.get(shape, 1)
+        assert first.shape[2] == channels
 
 
 @pytest.mark.parametrize(("space", "zero"), [(spaces.Discrete(3), 0), (spaces.Box(-1, 1, ()), 0.0)])

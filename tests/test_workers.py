@@ -90,8 +90,8 @@ class TestOnTheUsersRay:
             "pg", 2, {"ignore_worker_failures": True}, bad_indices=[1], fault="constructor"
         )
         with config.build() as algo:
-            train_until(algo, recovered(1))
-        assert "no licence for the simulator" in caplog.text
+            result = train_until(algo, lambda r: r["num_worker_restarts"] >= 1)
+        assert result["num_healthy_workers"] == 1 and "no licence for the simulator" in caplog.text
 
     @pytest.mark.parametrize("fault", ["abort", "hang", "freeze"])
     def test_a_lost_worker_is_replaced_as_it_was_but_with_new_seeds(self, fault, tmp_path):
@@ -180,7 +180,7 @@ class TestOnTheUsersRay:
 
 
 def test_tfrls_own_ray_is_private_and_nothing_outlives_stop(tmp_path):
-    class Noted(Toy):
+    class Noted(Faulty):
         def close(self):
             (tmp_path / f"{self.config.worker_index}-{self.config.vector_index}").touch()
 
@@ -188,6 +188,8 @@ def test_tfrls_own_ray_is_private_and_nothing_outlives_stop(tmp_path):
     others = set(me.children(recursive=True))
     with tiny("impala", env=Noted, num_workers=1, num_cpus_per_worker=64).build() as algo:
         assert algo.train()["num_healthy_workers"] == 1
+        algo.foreach_env(lambda env: env.config.update(sleep=1))
+        algo.plan.workers.submit(1, "sample", None, 0, 4, 0)  # Busy for 20 s as it is stopped.
         started = set(me.children(recursive=True)) - others
         listening = [
             c.laddr.ip for p in started for c in p.net_connections() if c.status == "LISTEN"

@@ -56,8 +56,9 @@ def run_binary(
     def guarded(paths: list[str]) -> int | None:
         _log_plainly()
         try:
-            for module in FLAGS["import"].value or ():
-                registry.import_module(module)
+            with stdout_to_stderr():
+                for module in FLAGS["import"].value or ():
+                    registry.import_module(module)
             return main(paths) if takes_paths else main()
         except Error as error:
             return _fail(error, 2 if isinstance(error, ConfigError) else 1)

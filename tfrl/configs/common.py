@@ -77,7 +77,7 @@ class Config(Settings):
     @classmethod
     def _name_or_callable(cls, value: Any) -> Any:
         if not (value is None or isinstance(value, str) or callable(value)):
-            raise ValueError("should be a name, a class or a function, not an instance")
+            raise ValueError("should be a name, class or function, not an instance: use a lambda")
         return value
 
     def notices(self) -> list[str]:

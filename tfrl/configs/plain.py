@@ -1,12 +1,16 @@
 """Configs to and from plain values, as files and flags hold them."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from tfrl import registry
 from tfrl.configs.base import Settings
 from tfrl.configs.common import Config
+from tfrl.configs.models import MODELS, CustomConfig
 from tfrl.configs.off_policy import ApexConfig, DQNConfig
 from tfrl.configs.offline import BCConfig, DTConfig
 from tfrl.configs.on_policy import A2CConfig, A3CConfig, IMPALAConfig, PGConfig, PPOConfig
@@ -25,18 +29,23 @@ def to_plain(config: Config) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "algo": config.algo, **_plain(config)}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Settings | Mapping):
-        return {_plain(key): _plain(item) for key, item in dict(value).items()}
+def _plain(value: Any, is_argument: bool = False) -> Any:
+    """An argument of a user's code must come back as it was, so a name cannot stand for it."""
+    if isinstance(value, Settings):
+        return {key: _plain(item, isinstance(item, dict)) for key, item in value}
+    if isinstance(value, Mapping):
+        return {_plain(key, is_argument): _plain(item, is_argument) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        kind = tuple if is_argument and isinstance(value, tuple) else list
+        return kind(_plain(item, is_argument) for item in value)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, PurePath):
         return str(value)
-    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    return (callable(value) and registry.name_of(value)) or f"{_UNSAVED}{type(value).__name__}>"
+    if isinstance(value, np.bool_ | np.number | np.str_):
+        return _plain(value.item())
+    name = callable(value) and not is_argument and registry.name_of(value)
+    return name or f"{_UNSAVED}{type(value).__name__}>"
 
 
 def from_plain(values: Mapping[str, Any]) -> Config:
@@ -68,15 +77,14 @@ def refuse_unsaved(value: Any, key: str = "") -> None:
 
 
 def override(values: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """`values` with one dotted key set. Naming another model drops the old one's settings."""
+    """`values` with one dotted key set. Naming another model keeps the settings that it has."""
     values = dict(values)
     head, _, rest = key.partition(".")
     if head == "model":
         model = values.get("model") or {}
         model = model if isinstance(model, Mapping) else {"name": model}
         if rest == "name" or (not rest and isinstance(value, str)):
-            same = model.get("name", value) == value
-            return {**values, "model": {**(model if same else {}), "name": value}}
+            return {**values, "model": _renamed(model, value)}
         values["model"] = model
     if rest:
         inner = values.get(head) or {}
@@ -84,6 +92,19 @@ def override(values: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
             raise ConfigError(f"Cannot set `{key}`: `{head}` is {inner!r}, which has no parts.")
         value = _set(inner, rest.split("."), value)
     return {**values, head: value}
+
+
+def _renamed(model: Mapping[str, Any], name: Any) -> dict[str, Any]:
+    dropped = []
+    if model.get("name", name) != name:
+        fields = MODELS.get(str(name), CustomConfig).model_fields.keys() - {"kwargs"}
+        dropped = [key for key in model if key not in fields]
+    if dropped:
+        message = "The model is now %s, so these settings of %s are left out: %s."
+        logging.getLogger("tfrl").warning(
+            message, name, model["name"], ", ".join(map(str, dropped))
+        )
+    return {key: item for key, item in model.items() if key not in dropped} | {"name": name}
 
 
 def _set(values: Any, path: list[str], value: Any) -> Any:

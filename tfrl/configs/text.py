@@ -13,6 +13,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # Counted after aliases are expanded.
 
+_TUPLE = "tag:yaml.org,2002:python/tuple"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 # YAML 1.2's scalars, plus 1_000. PyYAML follows 1.1: `3e-4` is text, `010` is 8, `no` is false.
 _SCALARS = {
@@ -36,6 +37,9 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
+
+    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
 
     def construct_document(self, node: Any) -> Any:
         pending, count = [(node, 0)], 0
@@ -71,6 +75,9 @@ for _kind, _pattern in _SCALARS.items():
             f"tag:yaml.org,2002:{_kind}", re.compile(f"(?:{_pattern})$"), None
         )
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+# An environment may compare an argument with a tuple, so one must not come back as a list.
+_Loader.add_constructor(_TUPLE, _Loader.construct_tuple)
+_Dumper.add_representer(tuple, lambda dumper, data: dumper.represent_sequence(_TUPLE, data, True))
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 

@@ -28,7 +28,7 @@ class Replay:
 
     A *stream* is one environment's rows in order, so a window can span fragments. A window starts
     at each multiple of `sequence_length`. It can be drawn from when its last row is written until
-    its first is overwritten, and never if its worker was replaced in between.
+    its first is overwritten, and never if the stream has a break inside it.
     """
 
     def __init__(
@@ -42,9 +42,9 @@ class Replay:
         self._arrays = {name: np.zeros(*layout) for name, layout in shapes.items()}
         self._obs = [array for name, array in self._arrays.items() if name.startswith("obs")]
         self._tree = SumTree(len(workers) * self._envs * self._ring // self._stride)
-        # For each worker: rows written, the start of its next window, and its incarnation.
+        # For each worker: rows written, the start of its next window, and its last sample's number.
         self._written, self._pending = np.zeros((2, len(workers)), np.int64)
-        self._incarnations = np.full(len(workers), -1)
+        self._numbers = np.full(len(workers), -1)
         self._largest = np.ones(())  # Error so far: what a window without one starts at.
 
     @property
@@ -57,8 +57,9 @@ class Replay:
         `errors`, `[T, B]`, are first TD errors; without them, windows start at the top priority.
         """
         worker, length = self._workers[source[0]], len(fragment.reward) - 1
-        if self._incarnations[worker] != source[1]:  # New environments: a break in every stream.
-            self._incarnations[worker], self._pending[worker] = source[1], self._written[worker]
+        if source[1] != self._numbers[worker] + 1:  # A new worker, or a lost sample: a break.
+            self._pending[worker] = self._written[worker]
+        self._numbers[worker] = source[1]
         streams = worker * self._envs + np.arange(self._envs)[:, None]
         rows = self._written[worker] + np.arange(length)
         self._tree.set(self._slots(streams, rows[:: self._stride]).ravel(), 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.envs.rows import Rows, as_reward, first_observation, metrics_from
+from tfrl.envs.rows import InfoMetrics, Rows, as_reward, first_observation
 from tfrl.envs.vector import info_of
 from tfrl.policy.task import Task
 
@@ -13,7 +13,7 @@ from tfrl.policy.task import Task
 class EnvBatch(Rows):
     def __init__(self, task: Task, size: int, info_metrics: Sequence[str]) -> None:
         super().__init__(task, size)
-        self.info_metrics = info_metrics
+        self.metrics_from = InfoMetrics(info_metrics)
         self.calls = 0  # Counts calls into environments, for whoever watches for a hang...
         self.stepping = False  # ...which only this makes suspicious.
 
@@ -38,6 +38,8 @@ class LoopBatch(EnvBatch):
         self.stepping = True
         for i in active:
             self.calls += 1
+            if self.abandoned:  # Here too, since one row of many slow environments is long.
+                self.check_wanted()
             if resets[i]:
                 write(i, first_observation(envs[i].reset()))
                 outcomes.append((0.0, False, False))
@@ -47,7 +49,7 @@ class LoopBatch(EnvBatch):
             if type(reward) is not float:
                 reward = as_reward(reward)
             if terminated or truncated:
-                metrics[i] = metrics_from(info, self.info_metrics)
+                metrics[i] = self.metrics_from(info)
                 outcomes.append((reward, bool(terminated), True))
             else:
                 outcomes.append((reward, False, False))
@@ -98,8 +100,8 @@ class VectorBatch(EnvBatch):
         self.stepping = False
         self._write(obs)
         is_last = np.logical_or(terminated, truncated)
-        ended = np.flatnonzero(is_last).tolist() if self.info_metrics else []
-        metrics = {i: metrics_from(info_of(info, i), self.info_metrics) for i in ended}
+        ended = np.flatnonzero(is_last).tolist() if self.metrics_from.keys else []
+        metrics = {i: self.metrics_from(info_of(info, i)) for i in ended}
         self.record(slice(None), np.where(self.is_last, 0, reward), terminated, is_last, metrics)
 
     def _write(self, obs: Any) -> None:

@@ -90,22 +90,36 @@ class _FromSpec:
 
 
 def make_env(maker: EnvMaker, context: EnvContext) -> Any:
-    """Calls `maker`, with no argument if it takes none, and checks what comes back."""
-    try:
-        takes_context = bool(inspect.signature(maker).parameters)
-    except ValueError:
-        takes_context = True
-    if isinstance(maker, type) and maker.__init__ is object.__init__:  # type: ignore[misc]
-        takes_context = False
-    if context and not takes_context:
-        raise ConfigError(f"`env_config` is {dict(context)}, but {maker!r} takes no argument.")
-    env = maker(context) if takes_context else maker()  # type: ignore[call-arg]
+    """Calls `maker` in the way that it expects, and checks what comes back."""
+    env = _call(maker, context)
     for name in ("observation_space", "action_space", "reset", "step"):
         if not hasattr(env, name):
             raise ConfigError(f"{env!r} is not a Gymnasium environment: it has no `{name}`.")
     if isinstance(env, gymnasium.vector.VectorEnv):
         return FirstOfVector(env)
     return old_gym.OldGym(env) if old_gym.is_old(env) else env
+
+
+def _call(maker: Any, context: EnvContext) -> Any:
+    try:
+        parameters = dict(inspect.signature(maker).parameters)
+    except ValueError:  # Written in C.
+        return maker(context)
+    first = next(iter(parameters.values()), None)
+    if isinstance(maker, type) and maker.__init__ is object.__init__:  # type: ignore[misc]
+        first, parameters = None, {}  # Its signature is that of `Generic.__new__`.
+    # Gymnasium's own style, such as (render_mode=None, size=5), has no place for a context.
+    by_keyword = not first or (
+        first.default is not first.empty
+        and (first.name in ("render_mode", *context) or not isinstance(first.default, dict | None))
+    )
+    if not by_keyword:
+        return maker(context)
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        for key in context.keys() - parameters.keys():
+            hint = suggest(key, parameters) if parameters else "It takes none."
+            raise ConfigError(f"{maker!r} takes no `env_config` key {key!r}. {hint}")
+    return maker(**context)
 
 
 def close_env(env: Any) -> None:

@@ -1,12 +1,15 @@
 """The current row of many environments, however they are stepped."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrl.errors import DataError
+from tfrl.errors import DataError, WorkerError
 from tfrl.policy.task import Task
+
+_PATIENCE = 20  # Episodes before a key that never appears is taken for a misspelling.
 
 
 class Episode(NamedTuple):
@@ -28,6 +31,7 @@ class Rows:
         self.reward = np.zeros(size)
         self.is_first = np.ones(size, bool)
         self.is_last, self.terminated = np.zeros(size, bool), np.zeros(size, bool)
+        self.abandoned = False  # Set from another thread, to end a round early.
         self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
         self._finished: list[Episode] = []
 
@@ -35,6 +39,7 @@ class Rows:
         self, which: Any, reward: Any, terminated: Any, is_last: Any, metrics: Mapping[int, Any]
     ) -> None:
         """Moves the environments `which` on, once their new observations are in `obs`."""
+        self.check_wanted()
         self.is_first[which] = self.is_last[which]
         self.reward[which], self.terminated[which], self.is_last[which] = (
             reward,
@@ -51,6 +56,10 @@ class Rows:
             episode = Episode(float(self._returns[i]), int(self._lengths[i]), metrics.get(i, {}))
             self._finished.append(episode)
             self._returns[i] = self._lengths[i] = 0
+
+    def check_wanted(self) -> None:
+        if self.abandoned:
+            raise WorkerError("This worker is being stopped.")
 
     def take_episodes(self) -> list[Episode]:
         finished, self._finished = self._finished, []
@@ -70,13 +79,24 @@ def first_observation(reset: Any) -> Any:
     return reset[0]
 
 
-def metrics_from(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
-    """A key that holds a dict stands for each of its entries."""
-    found: dict[str, Any] = {}
-    for key in keys:
-        if key in info:
+class InfoMetrics:
+    """Takes the values of `keys` from an episode's last `info`. A dict stands for its entries."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self.keys, self._unseen, self._episodes = keys, set(keys), 0
+
+    def __call__(self, info: Mapping[str, Any]) -> dict[str, float]:
+        if not self.keys:
+            return {}
+        self._unseen -= info.keys()
+        self._episodes += 1
+        if self._unseen and self._episodes == _PATIENCE:
+            message = "`info_metrics` names %s, but %d episodes have ended with only %s in `info`."
+            logging.getLogger("tfrl").warning(message, sorted(self._unseen), _PATIENCE, list(info))
+        found: dict[str, Any] = {}
+        for key in info.keys() & self.keys:
             found |= info[key] if isinstance(info[key], Mapping) else {key: info[key]}
-    try:
-        return {str(name): float(value) for name, value in found.items()}
-    except (TypeError, ValueError):
-        raise DataError(f"`info_metrics` must name numbers, but `info` holds {found}.") from None
+        try:
+            return {str(name): float(value) for name, value in found.items()}
+        except (TypeError, ValueError):
+            raise DataError(f"`info_metrics` must name numbers, but `info` has {found}.") from None

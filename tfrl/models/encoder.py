@@ -21,14 +21,17 @@ def one_hots(indices: tf.Tensor, counts: np.ndarray) -> tf.Tensor:
     return tf.cast(tf.equal(indices, choices), tf.float32)
 
 
-def channel_axis(field: Field) -> int | None:
-    """0 or 2 if the field is an image with channels, -1 for a grey one, and None otherwise."""
+def image_axes(field: Field) -> tuple[int, int] | None:
+    """The axes of an image's height and width, or None. All its other axes count as channels."""
     shape, is_bytes = field.shape, field.dtype == np.uint8
-    if field.is_discrete:
+    if field.is_discrete or not 2 <= len(shape) <= 4:
         return None
-    if len(shape) == 3 and (is_bytes or sorted(shape)[1] >= 8):
-        return 0 if shape[0] <= 4 and shape[0] < shape[2] and shape[2] > 4 else 2
-    return -1 if len(shape) == 2 and is_bytes and min(shape) >= 8 else None
+    # Frames are stacked in front. Colours come last unless that axis is plainly a side.
+    colours_last = len(shape) > 2 and (shape[-1] <= 4 or shape[-1] <= shape[-3])
+    height = len(shape) - 2 - colours_last
+    is_large = min(shape[height : height + 2]) >= 8
+    is_image = is_bytes and is_large if len(shape) == 2 else is_bytes or is_large
+    return (height, height + 1) if is_image else None
 
 
 class ConvEncoder(keras.layers.Layer):
@@ -59,11 +62,11 @@ class FieldEncoder(keras.layers.Layer):
 
     def __init__(self, field: Field, normalize: bool) -> None:
         super().__init__()
-        self.field, self.channels = field, channel_axis(field)
+        self.field, self.axes = field, image_axes(field)
         self.normalizer = None
         if normalize and not field.is_discrete:
             sample = self._floats(tf.zeros([1, *field.shape]))
-            self.normalizer = Normalizer(sample.shape[1 if self.channels is None else 3 :])
+            self.normalizer = Normalizer(sample.shape[1 if self.axes is None else 3 :])
         self.built = True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -75,7 +78,7 @@ class FieldEncoder(keras.layers.Layer):
         x = self._floats(inputs)
         if self.normalizer:
             return self.normalizer(x)
-        return x / 255 if self.channels is not None and field.dtype == np.uint8 else x
+        return x / 255 if self.axes is not None and field.dtype == np.uint8 else x
 
     def update(self, inputs: tf.Tensor, weights: tf.Tensor) -> None:
         if self.normalizer:
@@ -83,9 +86,13 @@ class FieldEncoder(keras.layers.Layer):
 
     def _floats(self, inputs: tf.Tensor) -> tf.Tensor:
         x = tf.cast(inputs, tf.float32)
-        if self.channels == 0:
-            return tf.transpose(x, [0, 2, 3, 1])
-        return x[..., None] if self.channels == -1 else x
+        if self.axes is None:
+            return x
+        shape = self.field.shape
+        order = [*self.axes, *(axis for axis in range(len(shape)) if axis not in self.axes)]
+        height, width = (shape[axis] for axis in self.axes)
+        x = tf.transpose(x, [0, *(axis + 1 for axis in order)])
+        return tf.reshape(x, [-1, height, width, self.field.size // (height * width)])
 
 
 class Encoder(keras.layers.Layer):
@@ -101,7 +108,7 @@ class Encoder(keras.layers.Layer):
         super().__init__()
         self.layout, self.custom = layout, custom
         self.fields = [FieldEncoder(field, normalize) for field in layout.fields]
-        images = [i for i, field in enumerate(self.fields) if field.channels is not None]
+        images = [i for i, field in enumerate(self.fields) if field.axes is not None]
         self.images = {} if custom else {str(i): ConvEncoder() for i in images}
         self.built = True
 

@@ -63,6 +63,9 @@ class Hosts(Protocol):
     def share(self, value: Any) -> Any:
         """Stores an argument once, as it is now, for many calls."""
 
+    def interrupt(self, process: Any) -> None:
+        """Calls the actor's `abandon`, if it has one, without waiting for the call in progress."""
+
     def kill(self, process: Any) -> None: ...
 
     def close(self) -> None: ...
@@ -95,6 +98,9 @@ class LocalHosts:
 
     def share(self, value: Any) -> Any:
         return value
+
+    def interrupt(self, process: Shell) -> None:
+        pass
 
     def kill(self, process: Shell) -> None:
         process.run("close")

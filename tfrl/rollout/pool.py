@@ -13,7 +13,7 @@ from tfrl.rollout.hosts import Failure, Hosts
 
 _log = logging.getLogger("tfrl")
 _MAX_BACKOFF_S = 60.0
-_CLOSE_WAIT_S = 3.0
+_CLOSE_WAIT_S = 5.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,17 +112,24 @@ class Pool:
         while waiting != (waiting := [len(slot.calls) for slot in self._slots.values()]):
             self.poll(0)
 
-    def broadcast(self, method: str, *args: Any) -> list[Any]:
-        """Calls every actor now, and every later one as it starts."""
+    def broadcast(self, method: str, *args: Any, remember: bool) -> list[Any]:
+        """Calls every running actor, and with `remember` every later one as it starts."""
+        self.wait_for_start()
         shared = tuple(self.hosts.share(arg) for arg in args)
-        up = [index for index, slot in self._slots.items() if slot.retry_at is None]
-        calls = [self.submit(i, method, *shared, is_work=False, may_raise=True) for i in up]
-        self._standing.append((method, shared))
+        calls = [
+            self.submit(i, method, *shared, is_work=False, may_raise=True) for i in self.running()
+        ]
         self.wait(calls)
         for call in calls:
             if call.failure and not call.failure.lost:
-                self._standing.pop()
                 raise self._as_error(call.index, call.failure) from call.failure.cause
+        if remember:
+            self._standing.append((method, shared))
+            # A replacement that is on its way may wait long for a node, so nothing waits for it.
+            reached = {call.index for call in calls if not call.failure}
+            for index, slot in self._slots.items():
+                if index not in reached and slot.retry_at is None:
+                    self.submit(index, method, *shared, is_work=False)
         return [call.value for call in calls if not call.failure]
 
     def poll(self, timeout: float = 0.1) -> None:
@@ -146,6 +153,8 @@ class Pool:
         slots = [slot for slot in self._slots.values() if slot.process is not None]
         self._slots, self._error = {}, WorkerError("This algorithm has been stopped.")
         try:
+            for slot in slots:
+                self.hosts.interrupt(slot.process)
             closing = [self.hosts.call(slot.process, "close") for slot in slots]
             deadline = time.monotonic() + _CLOSE_WAIT_S
             while closing and (left := deadline - time.monotonic()) > 0:

@@ -23,6 +23,7 @@ from tfrl.errors import ConfigError, WorkerError
 from tfrl.rollout.hosts import Failure, Shell
 
 _RESOURCE_WAIT_S = 15.0  # For nodes that are still joining, or actors that are still leaving.
+_STOP = "/stop"
 _WORKER_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "TF_NUM_INTEROP_THREADS": "1",
@@ -72,6 +73,8 @@ class RayShell(Shell):
             progress = getattr(self.actor, "progress", lambda: None)()
             if progress is None or progress != last:
                 internal_kv._internal_kv_put(key, str(beat), overwrite=True)
+            if internal_kv._internal_kv_exists(key + _STOP):
+                getattr(self.actor, "abandon", lambda: None)()
             last = progress
             time.sleep(period)
 
@@ -83,7 +86,7 @@ class RayHosts:
     _session = contextlib.ExitStack()
 
     def __init__(self, address: str | None, count: int, cpus: float, timeout: float) -> None:
-        self._cpus, self._period = cpus, min(timeout / 8, 1.0)
+        self._cpus, self._period = cpus, min(timeout / 8, 0.5)
         self._counted = not ray.is_initialized() or RayHosts._users > 0
         if not ray.is_initialized():
             RayHosts._session.close()
@@ -137,10 +140,13 @@ class RayHosts:
         except TypeError as error:
             raise ConfigError(f"{value!r} cannot be sent to Ray workers: {error}") from None
 
+    def interrupt(self, process: _Process) -> None:
+        internal_kv._internal_kv_put(process.key + _STOP, "1")
+
     def kill(self, process: _Process) -> None:
         if ray.is_initialized():
             ray.kill(process.actor)
-            internal_kv._internal_kv_del(process.key)
+            internal_kv._internal_kv_del(process.key, del_by_prefix=True)
 
     def close(self) -> None:
         if self._counted:

@@ -104,7 +104,7 @@ class GraphRounds(Rounds):
     ) -> None:
         size = config.envs_per_sampler
         super().__init__(config, network, Rows(network.task, size), random)
-        self._env, self._constants = env, ""
+        self._env = env
         self.envs_changed()
         world = env.initial(tf.constant(random.random((size, env.noise_size), np.float32)))
         network.task.obs.flatten(env.observe(world), (size,))  # Names a wrong key or shape.
@@ -128,12 +128,8 @@ class GraphRounds(Rounds):
         return fragment
 
     def envs_changed(self) -> None:
-        """A trace holds the environment's plain attributes as constants, so trace again."""
-        plain = (int, float, str, tuple, list, np.ndarray)
-        constants = repr({k: v for k, v in vars(self._env).items() if isinstance(v, plain)})
-        if constants != self._constants:
-            self._constants = constants
-            self._unroll = Compiled(self._loop, graph=self.config.compile, xla=self.config.xla)
+        """A trace holds the environment's attributes as constants, so trace again."""
+        self._unroll = Compiled(self._loop, graph=self.config.compile, xla=self.config.xla)
 
     def _loop(self, carry: Any, noise: tf.Tensor) -> tuple[Any, Fragment]:
         length, start = noise.shape[0], carry[3]

@@ -29,7 +29,7 @@ Job = Callable[[Any, Network], Callable[[Fragment, int], Any]]
 class Sample(NamedTuple):
     fragment: Fragment
     episodes: list[Episode]
-    source: tuple[int, int]  # The worker's index and its incarnation.
+    source: tuple[int, int]  # The worker's index, and a number that only a break makes skip.
     version: int  # Of the weights that acted.
     result: Any  # Of the worker's job, if it has one.
     env_seconds: float
@@ -47,7 +47,7 @@ class Worker:
         self.network = make_network(config, task)
         self._weights, self._version = WeightVector(self.network), -1
         self._job = job(config, self.network) if job else None
-        self._next_env = 0
+        self._next_env, self._number = 0, incarnation << 32
         with contextlib.ExitStack() as self._cleanup:
             self.rounds = self._open_envs()
             self._cleanup = self._cleanup.pop_all()
@@ -57,6 +57,7 @@ class Worker:
     ) -> Sample:
         """`columns` sequences, from as many rounds of its environments as that takes."""
         began, rounds = time.perf_counter(), self.rounds
+        self._number += 1
         if weights is not None:
             self._weights.write(weights)
             self._version = version
@@ -64,7 +65,7 @@ class Worker:
         rounds.env_seconds, size = 0.0, rounds.rows.size
         fragment = join([self._round(min(size, columns - n)) for n in range(0, columns, size)])
         result = self._job(fragment, timesteps) if self._job else None
-        source, episodes = (self.index, self.incarnation), rounds.rows.take_episodes()
+        source, episodes = (self.index, self._number), rounds.rows.take_episodes()
         rest = time.perf_counter() - began - rounds.env_seconds
         return Sample(fragment, episodes, source, self._version, result, rounds.env_seconds, rest)
 
@@ -75,6 +76,10 @@ class Worker:
 
     def progress(self) -> int | None:
         return self.rounds.progress()
+
+    def abandon(self) -> None:
+        """From another thread: ends the sample in progress, so that `close` can run."""
+        self.rounds.rows.abandoned = True
 
     def close(self) -> None:
         self._cleanup.close()

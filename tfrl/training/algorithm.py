@@ -126,11 +126,11 @@ class Algorithm:
             weights.set_weights(self._variables, values)
             self.plan.weights_changed()
 
-    def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
-        """Calls `fn(env)` on every environment, and again on those of any replaced worker."""
+    def foreach_env(self, fn: Callable[[Any], Any], *, remember: bool = True) -> list[Any]:
+        """Calls `fn(env)` on every environment and, if `remember`, on any replaced worker's."""
         if not isinstance(self.plan, SamplingPlan):
             raise ConfigError(f"{self.config.algo} learns from files, and has no environments.")
-        return self.plan.foreach_env(fn)
+        return self.plan.foreach_env(fn, remember)
 
     def save(self, path: str | Path) -> Path:
         """Writes a checkpoint into the directory `path`, replacing one that is there."""

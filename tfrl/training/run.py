@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
 from tfrl.errors import CheckpointError, ConfigError
@@ -105,6 +107,8 @@ def train(
         else:
             algorithm = config.build() if init_from is None else setup.start_from(init_from, config)
         cleanup.enter_context(algorithm)
+        if run and init_from is not None and not algorithm.tally.iterations:
+            run.save(algorithm, 0)  # Or a resume after an early death would start from nothing.
         result = _loop(algorithm, run, limits, callback, export_if_due)
         if export_dir is not None:
             _log.info("Exported %s", algorithm.export(export_dir))
@@ -151,6 +155,7 @@ def _loop(
 ) -> Result:
     config, tally = algorithm.config, algorithm.tally
     result = run.begin(algorithm, tally.iterations, tally.timesteps) if run else None
+    result = result and result | {"episodes_in_window": len(tally.recent)}
     saved_iteration, saved_at = tally.iterations, time.monotonic()
 
     def save() -> None:
@@ -168,7 +173,8 @@ def _loop(
                     result = algorithm.train()
                     if run:
                         run.log(result)
-                    if callback and callback(result) is True:
+                    answer = callback and callback(result)
+                    if isinstance(answer, bool | np.bool_) and answer:
                         break
                 if time.monotonic() - saved_at >= config.checkpoint_every_s:
                     save()

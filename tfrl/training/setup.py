@@ -68,9 +68,12 @@ def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
             f"{saved.path} is a {saved.config['algo']} run, and cannot go on as {config.algo}. To "
             "start a new run from its weights, use `init_from`."
         )
-    return build(
-        config if config.seed is not None else config.replace(seed=saved.config["seed"]), saved
-    )
+    now = plain.to_plain(config)
+    if any(now[key] != saved.config[key] for key in ("env", "env_config")):
+        saved.state["tally"]["recent"] = []  # Those returns say nothing of this environment.
+    if config.seed is None:
+        config = config.replace(seed=saved.config["seed"])
+    return build(config, saved)
 
 
 def start_from(path: str | Path, config: Config) -> "Algorithm":

@@ -16,7 +16,7 @@ class Tally:
         self.timesteps: int = saved.get("timesteps", 0)
         self.episodes: int = saved.get("episodes", 0)
         self.seconds: float = saved.get("seconds", 0.0)
-        self._recent = collections.deque((Episode(*row) for row in saved.get("recent", ())), window)
+        self.recent = collections.deque((Episode(*row) for row in saved.get("recent", ())), window)
         self._steps, self._reward = 0, 0.0  # Since the last result, like `spent`.
         self.spent = dict.fromkeys(("env", "act", "learn", "wait"), 0.0)  # Seconds.
 
@@ -27,7 +27,7 @@ class Tally:
         self._reward += reward
         for episode in episodes:
             self.episodes += 1
-            self._recent.append(episode)
+            self.recent.append(episode)
 
     def result(self, seconds: float) -> dict[str, float]:
         """Ends an iteration, at `seconds` on the run's clock."""
@@ -36,24 +36,24 @@ class Tally:
             "training_iteration": self.iterations,
             "timesteps_total": self.timesteps,
             "episodes_total": self.episodes,
-            "episodes_in_window": len(self._recent),
-            "episode_reward_mean": _mean([episode.reward for episode in self._recent]),
-            "episode_len_mean": _mean([episode.length for episode in self._recent]),
+            "episodes_in_window": len(self.recent),
+            "episode_reward_mean": _mean([episode.reward for episode in self.recent]),
+            "episode_len_mean": _mean([episode.length for episode in self.recent]),
             "step_reward_mean": self._reward / self._steps if self._steps else math.nan,
             "time_total_s": seconds,
             "steps_per_s": self._steps / max(seconds - self.seconds, 1e-9),
         }
         for activity, spent in self.spent.items():
             result[f"time_{activity}_s"], self.spent[activity] = spent, 0.0
-        for key in sorted({key for episode in self._recent for key in episode.metrics}):
-            values = [episode.metrics[key] for episode in self._recent if key in episode.metrics]
+        for key in sorted({key for episode in self.recent for key in episode.metrics}):
+            values = [episode.metrics[key] for episode in self.recent if key in episode.metrics]
             result[f"custom_metrics/{key}"] = _mean(values)
         self.seconds, self._steps, self._reward = seconds, 0, 0.0
         return result
 
     def to_json(self) -> dict[str, Any]:
         names = ("iterations", "timesteps", "episodes", "seconds")
-        return {name: getattr(self, name) for name in names} | {"recent": list(self._recent)}
+        return {name: getattr(self, name) for name in names} | {"recent": list(self.recent)}
 
 
 def _mean(values: list[Any]) -> float:

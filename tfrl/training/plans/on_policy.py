@@ -23,6 +23,7 @@ class SyncPlan(SamplingPlan):
     def step(self) -> Metrics:
         batch, self._next = self._next or self._batch(), None
         if self.config.sample_async:
+            self._thread.results()  # Raises if the thread has died.
             self._thread.inbox.put((batch, self.tally.timesteps))
             try:
                 self._next = self._batch()

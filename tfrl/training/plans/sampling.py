@@ -106,10 +106,9 @@ class SamplingPlan(Plan):
         done = [self._calls.pop(index) for index, call in list(self._calls.items()) if call.done]
         return [self._counted(call.value) for call in done if not call.failure]
 
-    def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
-        return [
-            result for results in self.workers.broadcast("foreach_env", fn) for result in results
-        ]
+    def foreach_env(self, fn: Callable[[Any], Any], remember: bool) -> list[Any]:
+        by_worker = self.workers.broadcast("foreach_env", fn, remember=remember)
+        return [result for results in by_worker for result in results]
 
     def status(self) -> Metrics:
         healthy = self.workers.num_healthy if self.config.num_workers else 0
