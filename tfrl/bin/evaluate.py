@@ -21,6 +21,7 @@ def define_flags() -> None:
     flags.DEFINE_integer("seed", None, "Makes the episodes repeatable.")
     flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
     flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
+    flags.DEFINE_string("video", None, "Records the episodes in this .gif or .mp4 file.")
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
 
 
@@ -34,6 +35,7 @@ def main() -> None:
             seed=FLAGS.seed,
             explore=FLAGS.explore,
             target_return=FLAGS.target_return,
+            video=FLAGS.video,
         )
     if FLAGS.json:
         print(json.dumps(scores))

@@ -11,6 +11,7 @@ COMMANDS = {
     "evaluate": "Play episodes with a policy and report its score",
     "export": "Write a policy for serving",
     "serve": "Serve an export over REST and gRPC",
+    "plot": "Draw the learning curves of runs",
     "collect": "Record episodes as an offline data set",
     "data": "Say what an offline data set holds",
 }

@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
+from tfrl.training.monitoring import SCORE
+
 _LINE_EVERY_S = 5.0
 
 
@@ -20,6 +22,7 @@ class Progress:
         starting = "Starting and compiling..."
         self._live = Status(starting, console=Console()) if sys.stdout.isatty() else None
         self._printed_at, self._pending = -math.inf, ""
+        self._score: dict[str, float] = {}  # The newest evaluation's.
         self._before: Mapping[str, Any] | None = None
 
     def __enter__(self) -> Self:
@@ -33,7 +36,8 @@ class Progress:
         self._flush()
 
     def __call__(self, result: Mapping[str, Any]) -> None:
-        self._pending = _line(result, self._before)
+        self._score |= {SCORE: result[SCORE]} if SCORE in result else {}
+        self._pending = _line({**result, **self._score}, self._before)
         if self._live:
             self._live.update(Text(self._pending))
         if time.monotonic() - self._printed_at >= _LINE_EVERY_S:
@@ -59,6 +63,8 @@ def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
         f"{result['episodes_total']:>7,} episodes",
         f"{rate:>7,.0f} steps/s",
     ]
+    if SCORE in result:
+        parts.append(f"evaluation {result[SCORE]:.4g}")
     if "holdout_loss" in result:
         parts.append(f"held-out loss {result['holdout_loss']:.4g}")
     if result["num_worker_restarts"]:

@@ -114,6 +114,14 @@ class OnlineConfig(Config):
     """Rounds a batch up so that no environment sits a round out. A `VectorEnv` turns it on."""
     info_metrics: tuple[str, ...] = ()
     """Keys of an episode's last `info` to average, as `custom_metrics/<key>`."""
+    evaluation_interval: Count | None = None
+    """Iterations between greedy evaluations. A run keeps the checkpoint of the best in `best/`."""
+    evaluation_episodes: Annotated[Int, pydantic.Field(ge=1, le=10_000)] = 10
+    """Episodes in an evaluation."""
+    evaluation_env_config: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Changes to `env_config` for an evaluation."""
+    evaluation_max_steps: Count = 10_000
+    """Cuts off an evaluation's episode that would not end."""
     ignore_worker_failures: bool = False
     """When an environment raises, warns and retries its worker instead of stopping."""
     max_worker_retries: Natural = 2
@@ -169,8 +177,14 @@ class OnlineConfig(Config):
                 f"`train_batch_size` {self.train_batch_size} is rounded up to {self.batch_rows}: "
                 f"{self.batch_columns} whole sequences of {self.rollout_fragment_length} steps."
             )
+        fields = type(self).model_fields
+        if not self.evaluation_interval:
+            notes += [
+                f"`{key}` applies to evaluation during training; set `evaluation_interval`."
+                for key in ("evaluation_episodes", "evaluation_env_config", "evaluation_max_steps")
+                if getattr(self, key) != fields[key].get_default(call_default_factory=True)
+            ]
         if not self.num_workers:
-            fields = type(self).model_fields
             notes += [
                 f"`{key}` applies to Ray workers, and `num_workers` is 0."
                 for key in _RAY_ONLY

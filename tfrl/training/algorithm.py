@@ -1,6 +1,8 @@
 """A model, its learner and its plan, as one object that trains, saves and exports."""
 
+import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -20,13 +22,14 @@ from tfrl.algos.pg import PGLearner
 from tfrl.algos.ppo import PPOLearner
 from tfrl.configs.common import Config
 from tfrl.configs.plain import to_plain
-from tfrl.errors import ConfigError, Error
+from tfrl.errors import CheckpointError, ConfigError, Error
 from tfrl.models import weights
 from tfrl.policy.graph import explore_as, live_policy, make_network
 from tfrl.policy.policy import Policy
 from tfrl.policy.task import Task
 from tfrl.serving.export import export_network
 from tfrl.training import checkpoint
+from tfrl.training.monitoring import SCORE, Evaluator
 from tfrl.training.plans.base import Plan
 from tfrl.training.plans.off_policy import ReplayPlan, ShardedReplayPlan
 from tfrl.training.plans.offline import ClonePlan, WindowPlan
@@ -73,10 +76,15 @@ class Algorithm:
         self._began: float | None = None
         self._stopped, self._learned = False, 0.0
         self._latest: dict[str, float] = {}
+        self._score: float | None = None  # Of the weights at the last result, if evaluated.
+        self._best_dir: Path | None = None
+        self._best_score = -math.inf
         self.plan = plan(resolved, self.learner, self.tally, state.get("plan", {}))
         try:
             if saved:
                 self.plan.load_arrays(saved.arrays("plan"))
+            if getattr(config, "evaluation_interval", None):
+                self._evaluator = Evaluator(resolved, self.policy, self.plan.cleanup)
         except BaseException:
             self.stop()
             raise
@@ -101,11 +109,27 @@ class Algorithm:
         spent["wait"] = max(seconds - tally.seconds - spent["learn"] - own_sampling, 0.0)
         result = tally.result(seconds) | self.plan.status()
         # Until replay has filled there is no update to take the rate from.
-        return (
-            result
-            | {"learner/lr": float(self.learner.settings(tally.timesteps)["lr"])}
-            | self._latest
-        )
+        result["learner/lr"] = float(self.learner.settings(tally.timesteps)["lr"])
+        return self._evaluated(result | self._latest)
+
+    def _evaluated(self, result: dict[str, float]) -> dict[str, float]:
+        interval = getattr(self.config, "evaluation_interval", None)
+        is_due = interval and self.tally.iterations % interval == 0
+        self._score = None
+        if is_due or SCORE in result:
+            with self.plan.lock:  # A learner thread waits, so what is saved is what was scored.
+                result |= self._evaluator.run() if is_due else {}
+                self._score = result[SCORE]
+                if self._best_dir and self._score > self._best_score:
+                    self.save(self._best_dir)
+                    self._best_score = self._score
+        return result
+
+    def keep_best(self, path: Path) -> None:
+        """Saves to `path` after each evaluation that beats the checkpoint there."""
+        self._best_dir = path
+        with contextlib.suppress(CheckpointError, TypeError):  # None yet, or none with a score.
+            self._best_score = float(checkpoint.read(path).state.get("score"))  # type: ignore[arg-type]
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -140,6 +164,7 @@ class Algorithm:
                 "tally": self.tally.to_json(),
                 "learner": dict(self.learner.state),
                 "plan": self.plan.state(),
+                "score": self._score,
             }
             groups = {
                 "model": self.get_weights(),

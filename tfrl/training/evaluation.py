@@ -1,5 +1,6 @@
 """Playing whole episodes with a policy, exactly as a client would."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -20,6 +21,7 @@ from tfrl.policy.policy import Policy
 from tfrl.policy.task import Task
 from tfrl.training import checkpoint
 from tfrl.training.loading import load_policy
+from tfrl.training.video import check_path, drawing, filming
 
 _log = logging.getLogger("tfrl")
 
@@ -34,6 +36,7 @@ def evaluate(
     explore: bool = False,
     target_return: float | None = None,
     max_steps: int = 100_000,
+    video: str | Path | None = None,
 ) -> dict[str, Any]:
     """Plays `episodes` episodes, and gives their returns with summary figures.
 
@@ -48,6 +51,7 @@ def evaluate(
       explore: Samples actions instead of acting greedily.
       target_return: What a Decision Transformer is asked for.
       max_steps: Cuts off an episode that would not end.
+      video: A `.gif` or `.mp4` file to record the episodes in.
     """
     for name, value, least in [
         ("episodes", episodes, 1),
@@ -56,9 +60,12 @@ def evaluate(
     ]:
         if not hasattr(value, "__index__") or value < least:
             raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")
-    loaded, instance = open_policy(policy, env, env_config)
+    video = None if video is None else check_path(Path(video).expanduser())
+    loaded, instance = open_policy(policy, env, env_config, draws=video is not None)
     returns, lengths = [], []
-    try:
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(close_env, instance)
+        instance = cleanup.enter_context(filming(instance, video)) if video else instance
         loaded.seed(seed)
         for i in range(episodes):
             steps = play(
@@ -71,8 +78,6 @@ def evaluate(
             rewards = [reward for _, reward, _ in itertools.islice(steps, max_steps)]
             returns.append(math.fsum(rewards))
             lengths.append(len(rewards))
-    finally:
-        close_env(instance)
     if max_steps in lengths:
         _log.warning("%d episodes were cut off at %d steps.", lengths.count(max_steps), max_steps)
     return {
@@ -97,7 +102,7 @@ def play(
 
 
 def open_policy(
-    source: str | Path | Policy, env: Any, env_config: Mapping[str, Any] | None
+    source: str | Path | Policy, env: Any, env_config: Mapping[str, Any] | None, draws: bool = False
 ) -> tuple[Any, Any]:
     """A policy or a controller, and a new environment for it to play in."""
     policy: Any = None
@@ -120,7 +125,8 @@ def open_policy(
     if env is None or env == own[0]:
         env, env_config = own[0], {**own[1], **(env_config or {})}
     plain.refuse_unsaved({"env": env, "env_config": env_config})
-    instance = make_env(find_env(env), EnvContext(env_config))
+    maker = find_env(env)
+    instance = make_env(maker, EnvContext(drawing(maker, env_config) if draws else env_config))
     try:
         task = Task(instance.observation_space, instance.action_space)
         if controller is not None:

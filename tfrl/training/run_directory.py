@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
 
 CONFIG, METRICS, CHECKPOINTS, _LOCK = "config.yaml", "metrics.jsonl", "checkpoints", ".lock"
+BEST = "best"
 
 
 def to_json(result: Mapping[str, Any]) -> str:
@@ -67,6 +68,7 @@ class RunDirectory:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._is_new = False
+        algorithm.keep_best(self.path / BEST)
         with files.writing(self.path):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             with files.replacing(self.path / CONFIG) as file:

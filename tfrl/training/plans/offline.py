@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.data.sampling import FragmentSampler, Steps, WindowSampler
-from tfrl.envs.batch import LoopBatch
 from tfrl.envs.making import EnvContext, close_env, make_env
 from tfrl.envs.rows import Episode
 from tfrl.policy.graph import live_policy
+from tfrl.training.monitoring import play_together, scores
 from tfrl.training.plans.base import Metrics, Plan
 
 _BLOCK = 1 << 22  # Numbers that go into the normalisers at a time.
@@ -73,7 +73,9 @@ class OfflinePlan(Plan):
         if self.holds_out:
             result["holdout_loss"] = self.holdout_loss()
         if self._envs:
-            self.tally.add(0, 0.0, self._play())
+            episodes = self._play()
+            self.tally.add(0, 0.0, episodes)
+            result |= scores(episodes)
         return result
 
     def blocks(self) -> Iterator[slice]:
@@ -82,24 +84,10 @@ class OfflinePlan(Plan):
 
     def _play(self) -> list[Episode]:
         """One greedy episode in each environment, cut off at ten times the data's longest."""
-        task, data, size = self.network.task, self.config.data, len(self._envs)
+        data = self.config.data
         random = np.random.default_rng([self.config.seed, 6, int(self.learner.state["updates"])])
-        envs = LoopBatch(self._envs, task, int(random.integers(2**30)), ())
-        extra = self._policy.description.extra_inputs
-        inputs = {name: np.full(size, value, np.float32) for name, value in extra.items()}
-        inputs["state"] = self.network.initial_state(size)
-        returns, lengths = np.zeros(size), np.zeros(size, int)
-        for _ in range(max(1000, 10 * int((data.ends - data.starts).max()))):
-            if not (active := np.flatnonzero(~envs.is_last).tolist()):
-                break
-            inputs |= {f.name: leaf for f, leaf in zip(task.obs.fields, envs.obs, strict=True)}
-            inputs |= {"reward": envs.reward.astype(np.float32), "is_first": envs.is_first}
-            outputs = self._policy.run("serving_default", inputs)
-            inputs["state"] = outputs["next_state"]
-            envs.step([outputs[field.name] for field in task.action.fields], active)
-            returns[active] += envs.reward[active]
-            lengths[active] += 1
-        return [Episode(*row, {}) for row in zip(returns.tolist(), lengths.tolist(), strict=True)]
+        max_steps = max(1000, 10 * int((data.ends - data.starts).max()))
+        return play_together(self._policy, self._envs, int(random.integers(2**30)), max_steps)
 
 
 class WindowPlan(OfflinePlan):

@@ -1,0 +1,47 @@
+"""Draws the learning curves of runs, or of every run in a directory.
+
+  tfrl plot runs/a runs/b --out=curves.png
+  tfrl plot runs --group_by=model --metric=episode_reward_mean,learner/entropy --x=time_total_s
+
+Runs that differ only in their seed make one curve: their mean, in a band from lowest to highest.
+"""
+
+from absl import flags
+
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+from tfrl.errors import ConfigError
+from tfrl.training import curves
+
+
+def define_flags() -> None:
+    flags.DEFINE_string("out", "curves.png", f"The picture: {', '.join(curves.FORMATS)}.")
+    flags.DEFINE_multi_string(
+        "metric", [], "Keys of metrics.jsonl, a panel for each; by default episode_reward_mean."
+    )
+    flags.DEFINE_string("x", "timesteps_total", "The key along the bottom, such as time_total_s.")
+    flags.DEFINE_multi_string(
+        "group_by", [], "Settings, such as lr or model.memory: one curve for each of their values."
+    )
+
+
+def main(paths: list[str]) -> None:
+    if not paths:
+        raise ConfigError("Name the runs to draw, as in `tfrl plot runs/a runs/b`.")
+    metrics = _listed("metric") or ["episode_reward_mean"]
+    curves.plot(paths, FLAGS.out, metrics, FLAGS.x, _listed("group_by"))
+    print(f"Wrote {FLAGS.out}")
+
+
+def _listed(name: str) -> list[str]:
+    """A flag may be repeated, or hold commas."""
+    keys = ",".join(FLAGS[name].value or ()).split(",")
+    return [key.strip() for key in keys if key.strip()]
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main, takes_paths=True)
+
+
+if __name__ == "__main__":
+    run()
