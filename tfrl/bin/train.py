@@ -8,6 +8,7 @@ Settings come from the defaults, then --config, then named flags, then --set; --
 Training ends at the first limit, or on Ctrl-C. The exit status is 3 if --stop_return was missed.
 """
 
+import math
 import re
 import shlex
 import time
@@ -20,11 +21,18 @@ import tfrl
 from tfrl.bin import common
 from tfrl.bin.common import FLAGS
 from tfrl.bin.progress import Progress
+from tfrl.compat.rllib import files as rllib_files
 from tfrl.configs import plain, reference, text
 from tfrl.configs.common import Config
 from tfrl.training.run import Limits, stored_config
+from tfrl.training.run_directory import BEST
 
 _NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
+_LIMITS = {
+    "stop_return": "episode_reward_mean",
+    "stop_steps": "timesteps_total",
+    "stop_seconds": "time_total_s",
+}
 
 
 def define_flags() -> None:
@@ -34,7 +42,7 @@ def define_flags() -> None:
     flags.DEFINE_string("model", None, "mlp (the default), lstm, gru, gtrxl, dnc or module:Class.")
     flags.DEFINE_integer("num_workers", None, "Ray actors that sample; with 0, the driver does.")
     flags.DEFINE_integer("seed", None, "Makes a synchronous run repeatable.")
-    flags.DEFINE_string("config", None, "A YAML file of settings, such as a run's config.yaml.")
+    flags.DEFINE_string("config", None, "A YAML file of settings: a run's config.yaml, or RLlib's.")
     common.define_set_flag("changes any setting. May be repeated.")
     flags.DEFINE_string(
         "run_dir", None, "Gets the config, metrics and checkpoints; by default a new one in runs/."
@@ -50,10 +58,13 @@ def define_flags() -> None:
     flags.DEFINE_float("stop_seconds", None, "Stops at this much training time in all.")
 
 
-def config_from_flags() -> Config:
+def config_from_flags() -> tuple[Config, dict[str, float]]:
+    """The config, and the result keys that an RLlib experiment stops at."""
+    stop: dict[str, float] = {}
     values: dict[str, Any] = stored_config(common.required("run_dir")) if FLAGS.resume else {}
     if FLAGS.config:
-        values |= text.read(FLAGS.config)
+        settings, stop = rllib_files.read(text.read(FLAGS.config), FLAGS.config, FLAGS.algo)
+        values |= settings
     for name in _NAMED:
         if FLAGS[name].value is not None:
             values = plain.override(values, name, FLAGS[name].value)
@@ -62,16 +73,22 @@ def config_from_flags() -> Config:
         stored = values.get("imports") or []
         stored = [stored] if isinstance(stored, str) else stored
         values["imports"] = list(dict.fromkeys([*stored, *FLAGS["import"].value]))
-    return plain.from_plain(values)
+    return plain.from_plain(values), stop
 
 
 def main() -> int:
-    config = config_from_flags()
-    limits = {name: FLAGS[name].value for name in ("stop_return", "stop_steps", "stop_seconds")}
+    config, stop = config_from_flags()
+    limits: dict[str, Any] = {name: stop.pop(key, None) for name, key in _LIMITS.items()}
+    limits |= {name: FLAGS[name].value for name in _LIMITS if FLAGS[name].value is not None}
     run_dir = FLAGS.run_dir or _new_run_dir(config)
     quoted = shlex.quote(str(run_dir))
     try:
         with Progress() as progress:
+
+            def report(result: dict[str, Any]) -> bool:
+                progress(result)
+                return any(result.get(key, -math.inf) >= limit for key, limit in stop.items())
+
             result = tfrl.train(
                 config,
                 run_dir=run_dir,
@@ -79,16 +96,19 @@ def main() -> int:
                 export_every_s=FLAGS.export_every_s,
                 resume=FLAGS.resume,
                 init_from=FLAGS.init_from,
-                callback=progress,
+                callback=report,
                 **limits,
             )
     except KeyboardInterrupt:
         if stored_config(run_dir):
             print(f"To continue: tfrl train --run_dir={quoted} --resume")
         raise
-    missed = FLAGS.stop_return is not None and not Limits(**limits).solved(result, config)
-    if FLAGS.stop_return is not None:
-        print(f"{'Did not reach' if missed else 'Reached'} a mean return of {FLAGS.stop_return:g}.")
+    target = limits["stop_return"]
+    missed = target is not None and not Limits(**limits).solved(result, config)
+    if target is not None:
+        print(f"{'Did not reach' if missed else 'Reached'} a mean return of {target:g}.")
+    if (best := Path(run_dir).expanduser() / BEST).is_dir():
+        print(f"The checkpoint with the best evaluation is {best}.")
     print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={quoted}")
     return 3 if missed else 0
 

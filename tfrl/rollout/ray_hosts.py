@@ -216,6 +216,8 @@ def private_settings() -> Iterator[None]:
 
 
 def _require_cpus(count: int, each: float) -> None:
+    if ray.util.get_current_placement_group():  # As in a Tune trial, which has reserved them.
+        return
     deadline = time.monotonic() + _RESOURCE_WAIT_S
     while (free := ray.available_resources().get("CPU", 0)) < count * each:
         if time.monotonic() > deadline:

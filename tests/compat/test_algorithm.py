@@ -1,0 +1,156 @@
+"""RLlib's algorithm object, in the driver."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tfrl
+from examples.custom_encoder import Fourier
+from examples.rllib import ported_model
+from tests.helpers import Toy, cli, same_weights, shake
+from tfrl.compat import rllib
+from tfrl.configs import text
+
+TINY = {"num_workers": 0, "num_envs_per_worker": 2, "seed": 0, "compile": False}
+TINY |= {"train_batch_size": 12, "sample_batch_size": 6, "model": {"fcnet_hiddens": [4]}}
+
+
+def build(env=Toy, **config):
+    return rllib.get_agent_class("PG")(config=TINY | config, env=env)
+
+
+class Counting(rllib.DefaultCallbacks):
+    def on_episode_start(self, *, worker, base_env, policies, episode, env_index, **kwargs):
+        episode.user_data["times"] = []
+
+    def on_episode_step(self, *, worker, base_env, episode, env_index):
+        episode.user_data["times"].append(episode.last_info_for()["t"])
+
+    def on_episode_end(self, *, episode, base_env, env_index, **kwargs):
+        episode.custom_metrics["sum"] = sum(episode.user_data["times"])
+        episode.custom_metrics["earned"] = episode.total_reward
+        episode.custom_metrics["t"] = base_env.get_sub_environments()[env_index].t
+
+    def on_train_result(self, *, trainer, result, **kwargs):
+        result["lengths"] = trainer.foreach_env(lambda env: env.length)
+
+    def on_sample_end(self, **kwargs):
+        raise AssertionError
+
+
+def test_results_callbacks_and_a_checkpoint_that_names_the_bare_environment(tmp_path, caplog):
+    with build(env_config={"length": 3, "reward": 2.0}, callbacks=Counting, lr=0.25) as algo:
+        result = algo.train()
+        algo.save(tmp_path)
+    assert result["learners"]["default_policy"]["default_optimizer_learning_rate"] == 0.25
+    assert result["info"]["learner"]["default_policy"]["learner_stats"]["cur_lr"] == 0.25
+    assert result["env_runners"]["episode_return_mean"] == result["episode_reward_max"] == 6
+    assert result["timesteps_this_iter"] == result["num_env_steps_sampled_lifetime"] == 10
+    custom = result["custom_metrics"]
+    assert (custom["sum_mean"], custom["earned_min"], custom["t_max"]) == (6, 6, 3)
+    assert result["lengths"] == [3, 3]
+    assert caplog.text.count("`on_sample_end`") == 1
+    assert tfrl.evaluate(tmp_path, 1)["returns"] == [6]
+
+
+def test_callbacks_as_a_dict_of_functions():
+    def end(info):
+        info["episode"].custom_metrics["n"] = info["episode"].length
+
+    with build(env_config={"length": 2}, callbacks={"on_episode_end": end}) as algo:
+        assert algo.train()["custom_metrics"]["n_mean"] == 2
+
+
+def test_a_callback_that_needs_more_is_refused():
+    class Needy(rllib.DefaultCallbacks):
+        def on_episode_end(self, *, episode, metrics_logger, **kwargs): ...
+
+    with pytest.raises(tfrl.ConfigError, match="needs `metrics_logger`"):
+        build(callbacks=Needy)
+
+
+def test_actions_with_a_memory_are_the_policys_own():
+    model = {"use_lstm": True, "lstm_cell_size": 4, "fcnet_hiddens": [4], "max_seq_len": 6}
+    with build("Pendulum-v1", model=model) as algo:
+        shake(algo.tfrl)
+        state, own = algo.get_policy().get_initial_state(), None
+        obs, actions = np.ones(3, np.float32), []
+        for _ in range(3):
+            action, state, _ = algo.compute_single_action(obs, state, explore=False)
+            expected, own = algo.policy.act(obs, own)
+            assert action == expected
+            actions.append(action.item())
+        assert len(set(actions)) == 3
+        by_hand = [np.zeros(4), np.zeros(4)]  # As RLlib's LSTM examples start an episode.
+        assert algo.compute_single_action(obs, by_hand, explore=False)[0] == actions[0]
+        assert algo.compute_single_action(obs, by_hand)[0] != actions[0]
+        with pytest.raises(tfrl.DataError, match="get_initial_state"):
+            algo.compute_single_action(obs)
+
+
+def test_restoring_takes_the_weights_and_keeps_the_new_config(tmp_path):
+    with build() as first, build(lr=0.5, seed=1) as second:
+        first.train()
+        second.restore(first.save(tmp_path / "a"))
+        assert same_weights(*(algo.get_weights()["default_policy"] for algo in (first, second)))
+        result = second.train()
+        assert (result["training_iteration"], result["learner/lr"]) == (2, 0.5)
+        assert second.compute_single_action(np.zeros(2)) in (0, 1)
+        assert len(second.evaluate()["evaluation"]["returns"]) == 10
+        (tmp_path / "algorithm_state.pkl").touch()
+        with pytest.raises(tfrl.CheckpointError, match="RLlib's checkpoints"):
+            second.restore(tmp_path)
+
+
+def test_a_layer_without_a_state_becomes_the_encoder():
+    rllib.ModelCatalog.register_custom_model("fourier", Fourier)
+    with build(model={"custom_model": "fourier"}) as algo:
+        assert any(isinstance(layer, Fourier) for layer in algo.network._flatten_layers())
+
+
+@pytest.mark.slow
+def test_impalas_schedule_and_thread():
+    config = (
+        rllib.IMPALAConfig()
+        .environment(env="CartPole-v1")
+        .learners(num_learners=0)
+        .experimental(_validate_config=False)
+        .training(lr=[[0, 0.05], [100_000, 1e-6]], train_batch_size=100)
+        .env_runners(num_env_runners=0, num_envs_per_env_runner=2)
+    )
+    with config.build() as algo:
+        assert float(algo.learner.optimizer.keras.learning_rate) == pytest.approx(0.05)
+        assert algo.learner_thread.is_alive()
+        results = [algo.train()["learners"]["default_policy"] for _ in range(3)]
+    first, second, third = (result["default_optimizer_learning_rate"] for result in results)
+    assert 0.05 >= first > second > third
+    assert not algo.learner_thread.is_alive()
+
+
+@pytest.mark.slow
+def test_the_ported_model_remembers():
+    tfrl.testing.check_core(ported_model.MyRNN)
+    with ported_model.make_config().debugging(seed=100).build() as algo:
+        assert any(algo.train()["episode_reward_mean"] > 0.9 for _ in range(80))  # Chance: 0.25.
+
+
+@pytest.mark.slow
+def test_an_experiment_file_trains_and_the_run_shows_the_translation(tmp_path):
+    (tmp_path / "old.yaml").write_text(
+        "old:\n  run: PPO\n  env: ray.rllib.examples.env.stateless_cartpole.StatelessCartPole\n"
+        "  stop: {training_iteration: 2, timesteps_total: 1e6}\n  checkpoint_freq: 1\n"
+        "  config: {num_workers: 0, train_batch_size: 40, sgd_minibatch_size: 20, framework: tf,\n"
+        "    num_sgd_iter: 2, model: {use_lstm: true, lstm_cell_size: 4, max_seq_len: 5}}\n"
+    )
+    done = cli("train --config=old.yaml --run_dir=a --set=xla=false --seed=3", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("`framework`") == done.stderr.count("`checkpoint_freq`") == 1
+    config = text.read(tmp_path / "a/config.yaml")
+    assert [config[key] for key in ("minibatch_size", "rollout_fragment_length", "seed")] == [
+        20,
+        5,
+        3,
+    ]
+    lines = (tmp_path / "a/metrics.jsonl").read_text().splitlines()
+    assert json.loads(lines[-1])["training_iteration"] == 2

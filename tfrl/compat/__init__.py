@@ -1,0 +1,1 @@
+"""Other libraries' names and files. Only `tfrl.bin` imports this."""

@@ -1,0 +1,74 @@
+"""RLlib's names, over tfrl. See docs/migrating-from-rllib.md. Nothing here imports RLlib."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfrl.compat.rllib.algorithm import Algorithm, get_algorithm_class
+from tfrl.compat.rllib.builder import (
+    A2CConfig,
+    A3CConfig,
+    AlgorithmConfig,
+    ApexDQNConfig,
+    BCConfig,
+    DQNConfig,
+    DTConfig,
+    IMPALAConfig,
+    PGConfig,
+    PPOConfig,
+)
+from tfrl.compat.rllib.callbacks import DefaultCallbacks
+from tfrl.compat.rllib.envs import StatelessCartPole
+from tfrl.compat.rllib.models import DNCMemory, GTrXLNet, ModelCatalog, TFModelV2
+from tfrl.compat.rllib.sample_batch import SampleBatch
+from tfrl.envs.making import EnvContext
+from tfrl.errors import import_extra
+from tfrl.registry import register_env
+
+if TYPE_CHECKING:
+    from tfrl.compat.rllib.dt_policy import DTPolicy
+
+# The same things under the names of other versions.
+get_agent_class = get_trainer_class = get_algorithm_class
+ImpalaConfig, ApexConfig = IMPALAConfig, ApexDQNConfig
+
+__all__ = [
+    "A2CConfig",
+    "A3CConfig",
+    "Algorithm",
+    "AlgorithmConfig",
+    "ApexConfig",
+    "ApexDQNConfig",
+    "BCConfig",
+    "DNCMemory",
+    "DQNConfig",
+    "DTConfig",
+    "DTPolicy",
+    "DefaultCallbacks",
+    "EnvContext",
+    "GTrXLNet",
+    "IMPALAConfig",
+    "ImpalaConfig",
+    "ModelCatalog",
+    "PGConfig",
+    "PPOConfig",
+    "SampleBatch",
+    "StatelessCartPole",
+    "TFModelV2",
+    "get_agent_class",
+    "get_algorithm_class",
+    "get_trainer_class",
+    "register_env",
+    "register_with_tune",
+]
+
+
+def register_with_tune() -> None:
+    """Makes Ray Tune's "PPO", "A2C" and so on train tfrl, now and after any `ray.shutdown()`."""
+    import_extra("ray.tune", "tune")
+    importlib.import_module("tfrl.compat.rllib.trainable").register()
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("DTPolicy", "DTTorchPolicy"):  # It needs TensorFlow.
+        return importlib.import_module("tfrl.compat.rllib.dt_policy").DTPolicy
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,233 @@
+"""RLlib's `Algorithm`, over tfrl's."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+import tfrl
+from tfrl.compat.rllib import callbacks, results
+from tfrl.compat.rllib.builder import BUILDERS, AlgorithmConfig
+from tfrl.compat.rllib.translate import find_algorithm
+from tfrl.configs.common import OnlineConfig
+from tfrl.envs.making import find_env
+from tfrl.errors import CheckpointError, DataError
+from tfrl.training import checkpoint, setup
+
+
+class Algorithm:
+    """Trains with an RLlib config. Other attributes are those of `self.tfrl`, tfrl's own."""
+
+    name: ClassVar[str]
+
+    def __init__(
+        self,
+        config: AlgorithmConfig | Mapping[str, Any] | None = None,
+        env: Any = None,
+        *,
+        from_checkpoint: str | Path | None = None,
+    ) -> None:
+        is_builder = isinstance(config, AlgorithmConfig)
+        builder: Any = config if is_builder else BUILDERS[self.name].from_dict(config or {})
+        self.config = builder.copy() if env is None else builder.copy().environment(env)
+        self._translation = self.config.translate(self.name)
+        builder.report(self._translation)
+        self._settings = self._translation.config()
+        hooks = self._translation.callbacks
+        self.callbacks = hooks and hooks()
+        self.tfrl = self._build(None if from_checkpoint is None else _read(from_checkpoint))
+
+    @classmethod
+    def get_default_config(cls) -> AlgorithmConfig:
+        return BUILDERS[cls.name]()
+
+    def _build(self, saved: checkpoint.Checkpoint | None) -> Any:
+        config = settings = self._settings
+        self._policy: Any = None
+        if (hooks := self._translation.callbacks) and config.env is not None:
+            config = config.replace(env=callbacks.watched(find_env(config.env), hooks))
+            if isinstance(config, OnlineConfig):
+                config = config.replace(info_metrics=(*config.info_metrics, callbacks.METRICS))
+        algorithm = setup.resume_from(saved, config) if saved else config.build()
+        # Checkpoints and exports name the environment itself, which can be found again.
+        algorithm.config = algorithm.config.replace(env=settings.env)
+        return algorithm
+
+    def __getattr__(self, name: str) -> Any:
+        if "tfrl" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.tfrl, name)
+
+    @property
+    def iteration(self) -> int:
+        return self.tfrl.tally.iterations
+
+    training_iteration = iteration
+
+    def train(self) -> dict[str, Any]:
+        """One iteration. The result has RLlib's nested keys as well as tfrl's flat ones."""
+        before = self.tfrl.tally.to_json()
+        flat = self.tfrl.train()
+        result = results.with_rllib_keys(flat, before, self.tfrl.tally.to_json()["recent"])
+        callbacks.bind(self.callbacks, "on_train_result")(
+            algorithm=self, trainer=self, result=result
+        )
+        return result
+
+    def evaluate(self) -> dict[str, Any]:
+        """Plays `evaluation_duration` greedy episodes now."""
+        config = self.tfrl.config
+        scores = tfrl.evaluate(
+            self.tfrl.policy,
+            config.evaluation_episodes,
+            env_config=getattr(config, "evaluation_env_config", None),
+            max_steps=getattr(config, "evaluation_max_steps", 10_000),
+        )
+        scores = results.evaluation_keys(scores)
+        return scores | {"evaluation": dict(scores)}  # Newer versions dropped the outer key.
+
+    def compute_single_action(
+        self,
+        observation: Any = None,
+        state: Sequence[Any] | None = None,
+        *,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+        explore: bool | None = None,
+        full_fetch: bool = False,
+        input_dict: Mapping[str, Any] | None = None,
+        policy_id: str = results.POLICY,
+    ) -> Any:
+        """An action, or with a `state` or `full_fetch`, `(action, state, {})`.
+
+        A memory needs `state`: `get_policy().get_initial_state()`, then what the last call gave.
+        A Decision Transformer takes an `input_dict` instead, and gives all three.
+        """
+        policy = self.get_policy(policy_id)
+        if (input_dict is None) == (self.name == "dt"):
+            raise DataError(
+                "DT, and only DT, acts on `input_dict=algo.get_initial_input_dict(obs)`."
+            )
+        if input_dict is not None:
+            return policy.compute_single_action(input_dict=input_dict)
+        outputs = policy.compute_single_action(
+            observation, state, prev_action=prev_action, prev_reward=prev_reward, explore=explore
+        )
+        return outputs if full_fetch or (state is not None and len(state)) else outputs[0]
+
+    compute_action = compute_single_action
+
+    def get_initial_input_dict(self, observation: Any) -> Any:
+        return self.get_policy().get_initial_input_dict(observation)
+
+    def get_next_input_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.get_policy().get_next_input_dict(*args, **kwargs)
+
+    def get_policy(self, policy_id: str = results.POLICY) -> Any:
+        if policy_id != results.POLICY:
+            raise DataError(f"There is no policy {policy_id!r}: tfrl trains {results.POLICY!r}.")
+        if self._policy is None and self.name == "dt":
+            from tfrl.compat.rllib.dt_policy import DTPolicy  # It needs TensorFlow.
+
+            task = self.tfrl.network.task
+            spaces = task.obs.space, task.action.space
+            self._policy = DTPolicy(*spaces, self.config, self.tfrl.learner)
+        return self._policy or Policy(self)
+
+    def get_weights(self) -> dict[str, dict[str, np.ndarray]]:
+        return {results.POLICY: self.tfrl.get_weights()}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        self.tfrl.set_weights(weights.get(results.POLICY, weights))
+
+    def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return self.tfrl.foreach_env(lambda env: fn(callbacks.unwatched(env)))
+
+    def save(self, checkpoint_dir: str | Path | None = None) -> str:
+        """Writes a tfrl checkpoint, by default in a new temporary directory, and gives its path."""
+        return str(self.tfrl.save(checkpoint_dir or tempfile.mkdtemp(prefix="tfrl-checkpoint-")))
+
+    def restore(self, checkpoint_path: Any) -> None:
+        """Goes on from a checkpoint, with this algorithm's config. The workers start anew."""
+        saved = _read(checkpoint_path)
+        self.tfrl.stop()
+        self.tfrl = self._build(saved)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.tfrl.stop()
+
+
+class Policy:
+    """What `get_policy()` gives."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._algorithm = algorithm
+        self.observation_space = algorithm.policy.observation_space
+        self.action_space = algorithm.policy.action_space
+
+    def is_recurrent(self) -> bool:
+        return self._algorithm.tfrl.config.model.has_memory
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        """tfrl's one opaque vector, then a number that is 1 once the episode has begun."""
+        size = self._algorithm.policy.description.state_size
+        return [np.zeros(size + 1, np.float32)] if self.is_recurrent() else []
+
+    def compute_single_action(
+        self,
+        obs: Any,
+        state: Sequence[Any] | None = None,
+        *,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+        explore: bool | None = None,
+    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+        """Samples unless `explore=False`. Zeros of any shape start an episode."""
+        parts = [] if state is None else list(state)
+        if self.is_recurrent() and not parts:
+            raise DataError(
+                "This policy has a memory: pass `state=algo.get_policy().get_initial_state()` on "
+                "an episode's first step, and after that the state that the last call returned."
+            )
+        begun = self.is_recurrent() and any(np.any(part) for part in parts)
+        if begun and [np.shape(part) for part in parts] != [self.get_initial_state()[0].shape]:
+            raise DataError("`state` is opaque: pass back the list that the last call returned.")
+        action, after = self._algorithm.policy.act(
+            obs,
+            parts[0][:-1] if begun else None,
+            reward=prev_reward,
+            prev_action=prev_action,
+            explore=explore is None or explore,
+        )
+        return action, [np.append(after, np.float32(1))] if self.is_recurrent() else [], {}
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return self._algorithm.tfrl.get_weights()
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._algorithm.tfrl.set_weights(weights)
+
+
+def _read(source: Any) -> checkpoint.Checkpoint:
+    path = Path(getattr(source, "path", source))  # Tune's `Checkpoint` has a path.
+    marks = ("rllib_checkpoint.json", "algorithm_state.pkl", "*.tune_metadata")
+    folder = path.parent if path.is_file() else path
+    if not checkpoint.candidates(path) and any(any(folder.glob(mark)) for mark in marks):
+        raise CheckpointError(
+            f"{path} is one of RLlib's checkpoints, which tfrl cannot read: they are pickles of "
+            "other networks. Train again, or clone its logged episodes with `--algo=bc`."
+        )
+    return checkpoint.read(path)
+
+
+_CLASSES = {name: type(name.upper(), (Algorithm,), {"name": name}) for name in BUILDERS}
+
+
+def get_algorithm_class(name: str) -> type[Algorithm]:
+    """The class for a name such as "PPO", to be called with `config=` and `env=`."""
+    return _CLASSES[find_algorithm(name)]

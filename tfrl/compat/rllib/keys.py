@@ -1,0 +1,211 @@
+"""What becomes of each of RLlib's keys, from version 0.8 to 2.x. Nested keys are dotted."""
+
+from typing import Any
+
+ALGORITHMS = {
+    "PG": "pg",
+    "A2C": "a2c",
+    "A3C": "a3c",
+    "PPO": "ppo",
+    "IMPALA": "impala",
+    "DQN": "dqn",
+    "APEX": "apex",
+    "APEX_DQN": "apex",
+    "DT": "dt",
+    "BC": "bc",
+}
+
+# Dicts whose entries are keys in their own right.
+GROUPS = frozenset(
+    {
+        "evaluation_config",
+        "exploration_config",
+        "input_config",
+        "model",
+        "multiagent",
+        "optimizer",
+        "replay_buffer_config",
+    }
+)
+
+# The name used here -> RLlib's other names for it. Most are settings of tfrl, taken as they are.
+_SPELLINGS = {
+    "betas": "optimizer.betas",
+    "callbacks": "callbacks_class",
+    "checkpoint_replay": "store_buffer_in_checkpoints",
+    "burn_in": "burn_in_len replay_buffer_config.replay_burn_in",
+    "clip_pg_rho": "vtrace_clip_pg_rho_threshold",
+    "clip_rho": "vtrace_clip_rho_threshold",
+    "epsilon_timesteps": "exploration_config.epsilon_timesteps",
+    "evaluation_env_config": "evaluation_config.env_config",
+    "evaluation_episodes": "evaluation_duration evaluation_num_episodes",
+    "final_epsilon": "exploration_config.final_epsilon exploration_final_eps",
+    "framework": "framework_str",
+    "grad_clip": "grad_norm_clipping",
+    "grads_per_step": "optimizer.grads_per_step",
+    "ignore_worker_failures": "ignore_env_runner_failures",
+    "initial_epsilon": "exploration_config.initial_epsilon exploration_initial_eps",
+    "input": "input_",
+    "lambda_": "lambda",
+    "learning_starts": "num_steps_sampled_before_learning_starts "
+    "replay_buffer_config.learning_starts",
+    "metrics_window": "metrics_num_episodes_for_smoothing metrics_smoothing_episodes",
+    "min_iter_time_s": "min_time_s_per_iteration min_time_s_per_reporting",
+    "min_train_timesteps_per_iteration": "min_train_timesteps_per_reporting",
+    "minibatch_size": "sgd_minibatch_size _minibatch_size",
+    "model.custom_model_config": "model.custom_options",
+    "model.post_fcnet_hiddens": "model.head_fcnet_hiddens",
+    "model.vf_share_layers": "vf_share_layers",
+    "num_cpus_for_driver": "num_cpus_for_local_worker num_cpus_for_main_process",
+    "num_cpus_per_worker": "num_cpus_per_env_runner",
+    "num_envs_per_worker": "num_envs_per_env_runner",
+    "num_epochs": "num_sgd_iter",
+    "num_gpus_per_learner": "num_gpus_per_learner_worker",
+    "num_learners": "num_learner_workers",
+    "num_replay_buffer_shards": "optimizer.num_replay_buffer_shards",
+    "num_workers": "num_rollout_workers num_env_runners",
+    "priority_alpha": "prioritized_replay_alpha replay_buffer_config.prioritized_replay_alpha "
+    "replay_buffer_config.alpha",
+    "priority_beta": "prioritized_replay_beta replay_buffer_config.prioritized_replay_beta "
+    "replay_buffer_config.beta",
+    "prioritized_replay": "replay_buffer_config.prioritized_replay",
+    "recreate_failed_workers": "recreate_failed_env_runners restart_failed_env_runners",
+    "replay_capacity": "buffer_size replay_buffer_config.capacity",
+    "rollout_fragment_length": "sample_batch_size",
+    "timesteps_per_iteration": "min_sample_timesteps_per_iteration "
+    "min_sample_timesteps_per_reporting",
+    "train_batch_size_per_learner": "_train_batch_size_per_learner",
+    "weight_decay": "optimizer.weight_decay",
+    "worker_start_timeout_s": "worker_restore_timeout_s env_runner_restore_timeout_s",
+}
+SPELLINGS = {name: others.split() for name, others in _SPELLINGS.items()}
+RENAMED = {other: name for name, others in SPELLINGS.items() for other in others}
+
+# Keys that `translate.py` works into other settings -> what they become, for the manual.
+CONVERTED = {
+    "lr_schedule entropy_coeff_schedule": "`lr`, `entropy_coeff`",
+    "observation_filter": "`normalize_observations`",
+    "num_gpus num_gpus_per_learner": "`num_learners`, and a Tune trial's GPUs",
+    "num_cpus_for_driver": "`num_threads`, and a Tune trial's own CPUs",
+    "train_batch_size_per_learner": "`train_batch_size`",
+    "use_kl_loss": "`kl_coeff`",
+    "recreate_failed_workers restart_failed_sub_environments": "`ignore_worker_failures`",
+    "initial_epsilon final_epsilon epsilon_timesteps exploration_fraction "
+    "schedule_max_timesteps": "`epsilon`",
+    "final_prioritized_replay_beta prioritized_replay_beta_annealing_timesteps "
+    "beta_annealing_fraction": "`priority_beta`",
+    "replay_buffer_config.type": "`prioritized_replay`",
+    "hiddens": "`model.head_hidden`",
+    "horizon": "`env_config.max_episode_steps`; for DT, `horizon`",
+    "input input_config.paths": "`data`",
+    "min_train_timesteps_per_iteration": "`updates_per_iteration`",
+    "callbacks": "A wrapper around each environment",
+}
+
+# Every RLlib algorithm takes these, so those that have no use for one report it and go on.
+SHARED = frozenset(
+    """
+    actions_in_input_normalized clip_actions epsilon epsilon_timesteps evaluation_interval
+    exploration_fraction final_epsilon ignore_worker_failures initial_epsilon
+    min_train_timesteps_per_iteration minibatch_size num_cpus_per_worker num_envs_per_worker
+    num_epochs num_workers recreate_failed_workers replay_buffer_config.type replay_capacity
+    restart_failed_sub_environments rollout_fragment_length sample_async schedule_max_timesteps
+    worker_start_timeout_s
+    """.split()  # noqa: SIM905
+)
+
+# RLlib's defaults: a config was tuned with them, so they hold for whatever it leaves out.
+_BASE = {"gamma": 0.99, "grad_clip": None, "num_workers": 0, "num_envs_per_worker": 1}
+_ACTOR_CRITIC = _BASE | {
+    "num_workers": 2,
+    "lambda": 1.0,
+    "grad_clip": 40.0,
+    "vf_loss_coeff": 0.5,
+    "entropy_coeff": 0.01,
+    "min_time_s_per_iteration": 1,  # RLlib's 5 or 10 s hold about as many steps.
+}
+_Q = _BASE | {
+    "lr": 5e-4,
+    "grad_clip": 40.0,
+    "train_batch_size": 32,
+    "rollout_fragment_length": 4,
+    "n_step": 1,
+    "hiddens": [256],
+    "buffer_size": 50_000,
+    "learning_starts": 1000,
+    "target_network_update_freq": 500,
+    "timesteps_per_iteration": 1000,
+}
+_AUTO = {"rollout_fragment_length": "auto"}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "pg": _BASE | _AUTO | {"lr": 4e-4, "train_batch_size": 200},
+    "a2c": _ACTOR_CRITIC | _AUTO | {"lr": 1e-4, "train_batch_size": 32},
+    "a3c": _ACTOR_CRITIC | {"lr": 1e-4, "rollout_fragment_length": 10},
+    "ppo": _BASE
+    | _AUTO
+    | {
+        "num_workers": 2,
+        "lr": 5e-5,
+        "train_batch_size": 4000,
+        "sgd_minibatch_size": 128,
+        "num_sgd_iter": 30,
+        "lambda": 1.0,
+        "clip_param": 0.3,
+        "kl_coeff": 0.2,
+        "kl_target": 0.01,
+        "vf_loss_coeff": 1.0,
+        "entropy_coeff": 0.0,
+    },
+    "impala": _ACTOR_CRITIC | {"lr": 5e-4, "rollout_fragment_length": 50, "train_batch_size": 500},
+    "dqn": _Q,
+    "apex": _Q
+    | {
+        "num_workers": 2,  # RLlib's 32 would not fit most machines.
+        "train_batch_size": 512,
+        "rollout_fragment_length": 50,
+        "n_step": 3,
+        "buffer_size": 2_000_000,
+        "learning_starts": 50_000,
+        "target_network_update_freq": 500_000,
+        "timesteps_per_iteration": 25_000,
+    },
+    "dt": {
+        "lr": 1e-4,
+        "grad_clip": None,
+        "train_batch_size": 32,
+        "embed_dim": 128,
+        "num_layers": 2,
+        "num_heads": 1,
+        "weight_decay": 1e-4,
+        "warmup_updates": 0,
+        "min_train_timesteps_per_iteration": 5000,
+    },
+    "bc": {"lr": 1e-4, "grad_clip": None, "train_batch_size": 2000},
+}
+
+# RLlib writes -1 for these in a saved config, to mean "not set".
+MINUS_ONE_IS_UNSET = frozenset(
+    """
+    buffer_size evaluation_num_episodes learning_starts metrics_smoothing_episodes min_iter_time_s
+    min_sample_timesteps_per_reporting min_time_s_per_reporting min_train_timesteps_per_reporting
+    model.lstm_use_prev_action_reward prioritized_replay prioritized_replay_alpha
+    prioritized_replay_beta replay_buffer_config.prioritized_replay sample_batch_size
+    sgd_minibatch_size timesteps_per_iteration vf_share_layers env_task_fn
+    custom_async_evaluation_function
+    """.split()  # noqa: SIM905
+)
+
+# A stopping criterion -> the key of tfrl's result that it is judged on.
+_STOPS = {
+    "episode_reward_mean": "sampler_results/episode_reward_mean env_runners/episode_return_mean "
+    "env_runners/episode_reward_mean env_runner_results/episode_return_mean",
+    "timesteps_total": "num_env_steps_sampled num_env_steps_sampled_lifetime agent_timesteps_total "
+    "env_runners/num_env_steps_sampled_lifetime num_agent_steps_sampled",
+    "evaluation/episode_reward_mean": "evaluation/sampler_results/episode_reward_mean "
+    "evaluation/env_runners/episode_return_mean",
+    "episode_len_mean": "sampler_results/episode_len_mean env_runners/episode_len_mean",
+    "episodes_total": "num_episodes_lifetime",
+    "time_total_s": "",
+    "training_iteration": "",
+}
+STOPS = {other: key for key, others in _STOPS.items() for other in (key, *others.split())}

@@ -1,0 +1,118 @@
+"""An RLlib config as flat keys, each of which must be accounted for before the end."""
+
+import numbers
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfrl.compat.rllib import keys, unused_keys
+from tfrl.errors import ConfigError
+
+GUIDE = "docs/migrating-from-rllib.md"
+_MODEL = ("model_config", "model_config_dict", "_model_config")  # Its names in the new API.
+
+
+def flat_items(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys as they were spelt, without those whose value means "not set"."""
+    for name, value in config.items():
+        key = f"{prefix}{'model' if name in _MODEL else name}"
+        if isinstance(value, Mapping) and "grid_search" in value:
+            raise ConfigError(f"`{key}` is a search space, which needs Ray Tune. See {GUIDE}.")
+        if key in keys.GROUPS and value is not None:
+            if not isinstance(value, Mapping):
+                raise ConfigError(f"`{key}` should be a dict, not {reprlib.repr(value)}.")
+            yield from flat_items(value, f"{key}.")
+        elif value is None:
+            if keys.RENAMED.get(key, key) == "grad_clip":  # The one None that switches off.
+                yield key, value
+        elif not (key in keys.MINUS_ONE_IS_UNSET and _same(value, -1)):
+            yield key, value
+
+
+class Keys:
+    """The keys that are still to be translated, under one name each, over `defaults`."""
+
+    def __init__(self, config: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self._defaults = {keys.RENAMED.get(key, key): value for key, value in defaults.items()}
+        self.left = dict(self._defaults)
+        self.spelling: dict[str, str] = {}  # Of those that were given.
+        self._unused: dict[str, list[str]] = {}
+        for key, value in flat_items(config):
+            name = keys.RENAMED.get(key, key)
+            if rule := unused_keys.refusal(name):
+                if not _asks_nothing(name, value, rule[0]):
+                    raise ConfigError(
+                        f"`{key}` is {reprlib.repr(value)}, which is not supported: {rule[1]}."
+                    )
+            elif why := unused_keys.why_no_effect(name):
+                self._unused.setdefault(why, []).append(key)
+            else:
+                self._add(name, key, value)
+
+    def _add(self, name: str, key: str, value: Any) -> None:
+        """A saved config holds several names for one thing: one left at its default gives way."""
+        if name in self.spelling:
+            if _same(value, self.left[name]) or _same(value, self._defaults.get(name)):
+                return
+            if self.is_changed(name):
+                raise ConfigError(
+                    f"`{self.spelling[name]}` is {self.left[name]!r} and `{key}` is {value!r}, but "
+                    "they name one setting; keep one."
+                )
+        self.left[name], self.spelling[name] = value, key
+
+    def is_changed(self, name: str) -> bool:
+        return name in self.left and not _same(self.left[name], self._defaults.get(name))
+
+    def take(self, name: str, default: Any = None) -> Any:
+        return self.left.pop(name, default)
+
+    def take_number(self, name: str, default: Any = None) -> Any:
+        """For a value that is computed with before a config can check it."""
+        if name not in self.left:
+            return default
+        value = self.take(name)
+        if isinstance(value, bool) or not (
+            isinstance(value, numbers.Real) and 0 <= float(value) < 2**53
+        ):
+            raise self.error(name, value, "should be a number that is 0 or more")
+        return value
+
+    def take_flag(self, name: str, default: Any = None) -> Any:
+        value = self.take(name, default)
+        # RLlib read its files as YAML 1.1, in which these are flags too.
+        words = {"yes": True, "on": True, "no": False, "off": False}
+        value = words.get(value.lower(), value) if isinstance(value, str) else value
+        if value not in (True, False, default):
+            raise self.error(name, value, "should be true or false")
+        return value
+
+    def drop(self, name: str, why: str) -> None:
+        """Reports that a key has no effect, unless it only repeats a default."""
+        if self.is_changed(name):
+            self.report(self.spelling[name], why)
+        self.left.pop(name, None)
+
+    def report(self, key: str, why: str) -> None:
+        self._unused.setdefault(why, []).append(key)
+
+    def error(self, name: str, value: Any, problem: str) -> ConfigError:
+        key = self.spelling.get(name, name)
+        return ConfigError(f"`{key}` is {reprlib.repr(value)}, but {problem}.")
+
+    def notices(self) -> list[str]:
+        return [
+            f"No effect here: {', '.join(f'`{key}`' for key in dict.fromkeys(names))} ({why})."
+            for why, names in self._unused.items()
+        ]
+
+
+def _asks_nothing(name: str, value: Any, harmless: tuple[Any, ...]) -> bool:
+    if name.endswith("policies") and isinstance(value, Mapping | set | list):
+        return set(value) <= {"default_policy"}
+    return any(_same(value, option) for option in harmless)
+
+
+def _same(a: Any, b: Any) -> bool:
+    equal = a == b
+    return getattr(equal, "shape", ()) == () and bool(equal)  # An array has no one answer.

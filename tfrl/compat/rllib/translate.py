@@ -1,0 +1,245 @@
+"""An RLlib config dict as tfrl's settings. Each key is translated, reported or refused."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tfrl.compat.rllib import callbacks, keys, model_keys, unused_keys
+from tfrl.compat.rllib.envs import translate_env
+from tfrl.compat.rllib.reading import GUIDE, Keys
+from tfrl.configs import plain
+from tfrl.configs.common import Config
+from tfrl.envs.making import find_env
+from tfrl.errors import ConfigError, suggest
+
+Values = dict[str, Any]
+KNOWN = frozenset(" ".join(keys.CONVERTED).split()).union(
+    keys.RENAMED, keys.SPELLINGS, keys.GROUPS, model_keys.NAMES, unused_keys.names()
+)
+
+
+@dataclasses.dataclass
+class Translation:
+    values: Values  # As in a `config.yaml`.
+    notices: list[str]
+    callbacks: type | None
+    num_gpus: float  # What a Tune trial asks for.
+
+    def config(self) -> Config:
+        return plain.from_plain(self.values)
+
+
+def find_algorithm(name: Any) -> str:
+    """tfrl's name for one of RLlib's algorithms."""
+    if not isinstance(name, str) or name.upper() not in keys.ALGORITHMS:
+        raise ConfigError(
+            f"The algorithm {name!r} is not supported. tfrl has {', '.join(keys.ALGORITHMS)}; for "
+            f"what it lacks, see {GUIDE}."
+        )
+    return keys.ALGORITHMS[name.upper()]
+
+
+def translate(algorithm: str, config: Mapping[str, Any]) -> Translation:
+    algo = find_algorithm(algorithm)
+    given = Keys(config, keys.DEFAULTS[algo])
+    values: Values = {"algo": algo}
+    if "env" in given.left:
+        values["env"] = translate_env(given.take("env"))
+    values["model"] = model_keys.translate_model(given, [] if algo == "dt" else [256, 256])
+    hooks = callbacks.find(given.take("callbacks"), given)
+    num_gpus = _resources(given, values, bool(config.get("_fake_gpus")))
+    for step in (_schedules, _filter, *_STEPS[algo]):
+        step(given, values)
+
+    fields = plain.CONFIGS[algo].model_fields
+    for name in list(given.left):
+        if name in fields:
+            if name in values and values[name] != given.left[name]:
+                given.drop(name, "one of RLlib's keys sets it too")
+            values.setdefault(name, given.take(name))
+        elif name in keys.SHARED:
+            given.drop(name, f"{algo.upper()} has no use for them")
+        else:
+            key = given.spelling[name]
+            if name in KNOWN or any(name in c.model_fields for c in plain.CONFIGS.values()):
+                raise ConfigError(f"`{key}` is not a setting of {algo.upper()}; remove it.")
+            raise ConfigError(f"Unknown RLlib key `{key}`. {suggest(key, KNOWN | set(fields))}")
+    return Translation(values, given.notices(), hooks, num_gpus)
+
+
+def _resources(given: Keys, values: Values, fake_gpus: bool) -> float:
+    learners, gpus = given.take_number("num_learners", 0), given.take_number("num_gpus", 0)
+    gpus = max(gpus, given.take_number("num_gpus_per_learner", 0) * max(learners, 1))
+    if fake_gpus and gpus:
+        given.report("num_gpus", "with `_fake_gpus` there are none to use")
+        gpus = 0
+    values["num_learners"] = max(learners, math.ceil(gpus))
+    if cpus := given.take_number("num_cpus_for_driver"):
+        values["num_threads"] = math.ceil(cpus)
+    if rows := given.take_number("train_batch_size_per_learner"):
+        given.drop("train_batch_size", "`train_batch_size_per_learner` takes its place")
+        given.left["train_batch_size"] = rows * max(learners, 1)
+    return gpus
+
+
+def _schedules(given: Keys, values: Values) -> None:
+    for name in ("lr", "entropy_coeff"):
+        if f"{name}_schedule" in given.left and name in given.left:
+            given.drop(name, "a schedule takes its place")
+            values[name] = given.take(f"{name}_schedule")
+
+
+def _filter(given: Keys, values: Values) -> None:
+    filters = {"NoFilter": False, "MeanStdFilter": True, "ConcurrentMeanStdFilter": True}
+    if (name := given.take("observation_filter")) is not None:
+        if not isinstance(name, str) or name not in filters:
+            raise given.error("observation_filter", name, f"should be one of {', '.join(filters)}")
+        values["normalize_observations"] = filters[name]
+
+
+def _online(given: Keys, values: Values) -> None:
+    if (source := given.take("input", "sampler")) != "sampler":
+        raise given.error("input", source, "only DT and BC learn from files")
+    restarts = ("recreate_failed_workers", "restart_failed_sub_environments")
+    tolerant = [given.take_flag(name) for name in ("ignore_worker_failures", *restarts)]
+    values["ignore_worker_failures"] = any(tolerant)
+    if not given.left.get("evaluation_interval"):
+        given.take("evaluation_interval")  # Old versions write 0 for "never".
+    if horizon := given.take_number("horizon"):
+        maker = find_env(values["env"]) if "env" in values else None
+        if maker and (isinstance(maker, type) or not hasattr(maker, "spec")):
+            raise given.error(
+                "horizon", horizon, "it needs a Gymnasium id; wrap your own class in a TimeLimit"
+            )
+        values["env_config"] = {**_dict(given, "env_config"), "max_episode_steps": int(horizon)}
+
+
+def _fragment_lengths(given: Keys, values: Values, auto: Any) -> tuple[int, int]:
+    """The length of RLlib's fragments, and of tfrl's, which is also how far gradients reach."""
+    name = "rollout_fragment_length"
+    is_chosen = given.is_changed(name) and given.left[name] != "auto"
+    if given.left[name] == "auto":
+        given.left[name] = auto
+    theirs = ours = given.take_number(name)
+    if values["model"]["name"] != "mlp":
+        ours = given.take_number("model.max_seq_len", min(theirs, 20) if is_chosen else 20)
+        if is_chosen and ours != theirs:
+            given.report(given.spelling[name], "with a memory, a fragment is `max_seq_len` steps")
+    given.drop("model.max_seq_len", "this model has no use for them")
+    values[name] = ours
+    return theirs, ours
+
+
+def _round_columns(given: Keys, values: Values, together: bool) -> int:
+    """The sequences in one round of sampling: of every worker, or of one."""
+    workers = values["num_workers"] = given.take_number("num_workers")
+    envs = values["num_envs_per_worker"] = given.take_number("num_envs_per_worker")
+    return max(envs, 1) * (max(workers, 1) if together else 1)
+
+
+def _batches(given: Keys, values: Values) -> None:
+    """A batch holds at least one round of sampling, as RLlib's does."""
+    columns = _round_columns(given, values, together=values["algo"] not in ("a3c", "impala"))
+    batch = given.take_number("train_batch_size", 1)
+    theirs, ours = _fragment_lengths(given, values, auto=max(math.ceil(batch / columns), 1))
+    values["train_batch_size"] = batch and max(batch, columns * ours)
+    if values["algo"] == "impala" and given.left.get("minibatch_size", "auto") != "auto":
+        size = given.take_number("minibatch_size")
+        fits = theirs and ours and not size % theirs  # RLlib's fragments, if not tfrl's.
+        values["minibatch_size"] = math.ceil(size / ours) * ours if fits else size
+    elif given.left.get("minibatch_size") == "auto":
+        given.take("minibatch_size")
+
+
+def _draws(given: Keys, values: Values) -> None:
+    """RLlib's DQN draws one batch from replay for each round of sampling."""
+    columns = _round_columns(given, values, together=True)
+    batch = values["train_batch_size"] = given.take_number("train_batch_size")
+    theirs, _ = _fragment_lengths(given, values, auto=given.left["n_step"])
+    if values["algo"] == "dqn" and batch and theirs:
+        given.left.setdefault("training_intensity", batch / (columns * theirs))
+
+
+def _kl(given: Keys, values: Values) -> None:
+    if not (given.take_flag("use_kl_loss", True) and given.left["kl_coeff"]):
+        given.take("kl_coeff")
+        given.drop("kl_target", "the KL penalty is off")
+        values |= {"kl_coeff": 0.0, "kl_target": None}
+
+
+def _replay(given: Keys, values: Values) -> None:
+    hiddens = given.take("hiddens")
+    if not isinstance(hiddens, list | tuple):
+        raise given.error("hiddens", hiddens, "should be a list of widths")
+    values["model"]["head_hidden"] += hiddens
+    if kind := given.take("replay_buffer_config.type"):
+        given.left.setdefault("prioritized_replay", "Prioritized" in str(kind))
+    total = given.take_number("schedule_max_timesteps", 100_000)
+    share = given.take_number("beta_annealing_fraction", 0.2)
+    steps = given.take_number("prioritized_replay_beta_annealing_timesteps")
+    if (final := given.take("final_prioritized_replay_beta")) is not None:
+        end = max(round(share * total if steps is None else steps), 1)
+        values["priority_beta"] = [[0, given.take("priority_beta", 0.4)], [end, final]]
+    if values["algo"] == "dqn":
+        _epsilon(given, total)
+
+
+def _epsilon(given: Keys, total: float) -> None:
+    steps = given.take_number("exploration_fraction", 0.1) * total
+    end = max(round(given.take_number("epsilon_timesteps", steps)), 1)
+    points = [[0, given.take("initial_epsilon", 1.0)], [end, given.take("final_epsilon", 0.02)]]
+    given.left.setdefault("epsilon", points)
+
+
+def _intensity(given: Keys, values: Values) -> None:
+    """Ape-X's floor must not be above the cap that is asked for."""
+    if cap := given.take_number("training_intensity"):
+        usual = plain.CONFIGS["apex"].model_fields["min_training_intensity"].default
+        values["training_intensity"] = cap
+        given.left.setdefault("min_training_intensity", min(usual, cap / 2))
+
+
+def _offline(given: Keys, values: Values) -> None:
+    source, paths = given.take("input"), given.take("input_config.paths")
+    if data := paths if source in (None, "dataset", "sampler") else source:
+        values["data"] = data
+    values["env_config"] = _dict(given, "env_config") | _dict(given, "evaluation_env_config")
+    steps = given.take_number("min_train_timesteps_per_iteration")
+    batch = values["train_batch_size"] = given.take_number("train_batch_size")
+    if steps and batch:
+        given.left.setdefault("updates_per_iteration", math.ceil(steps / batch))
+
+
+def _dt(given: Keys, values: Values) -> None:
+    given.left.setdefault("max_seq_len", given.take("model.max_seq_len", 5))
+    given.drop("gamma", "returns-to-go are not discounted")
+
+
+def _bc(given: Keys, values: Values) -> None:
+    if values["model"]["name"] != "mlp":
+        given.drop("rollout_fragment_length", "with a memory, a fragment is `max_seq_len` steps")
+        values["rollout_fragment_length"] = given.take("model.max_seq_len", 20)
+    given.drop("model.max_seq_len", "this model has no use for them")
+    given.drop("horizon", "BC has no use for them")
+
+
+def _dict(given: Keys, name: str) -> dict[str, Any]:
+    value = given.take(name, {})
+    if not isinstance(value, Mapping):
+        raise given.error(name, value, "should be a dict")
+    return dict(value)
+
+
+_SAMPLING = _online, _batches
+_STEPS: dict[str, tuple[Callable[[Keys, Values], None], ...]] = {
+    "pg": _SAMPLING,
+    "a2c": _SAMPLING,
+    "a3c": _SAMPLING,
+    "ppo": (*_SAMPLING, _kl),
+    "impala": _SAMPLING,
+    "dqn": (_online, _draws, _replay),
+    "apex": (_online, _draws, _replay, _intensity),
+    "dt": (_offline, _dt),
+    "bc": (_offline, _bc),
+}
