@@ -60,7 +60,9 @@ def config_of(name):
         "lstm": lambda: tfrl.PPOConfig(
             env=Tangle, model=tfrl.LSTMConfig(units=8, hidden=[8], use_prev_reward=True)
         ),
-        "gru": lambda: tfrl.IMPALAConfig(env=PENDULUM, model=tfrl.GRUConfig(units=8, hidden=[8])),
+        "gru": lambda: tfrl.IMPALAConfig(
+            env=PENDULUM, model=tfrl.GRUConfig(units=8, hidden=[8], activation="gelu")
+        ),
         "gtrxl": lambda: tfrl.PPOConfig(
             env=CART_POLE, model=tfrl.GTrXLConfig(memory=4, width=8, hidden=[8])
         ),

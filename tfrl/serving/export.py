@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfrl import files
 from tfrl.configs.common import Config
-from tfrl.errors import CheckpointError, Error, import_extra
+from tfrl.errors import CheckpointError, ConfigError, import_extra
 from tfrl.policy.description import Description
 from tfrl.policy.graph import live_policy, signatures
 from tfrl.policy.network import Network
@@ -45,7 +45,7 @@ def _explaining(format: str) -> Iterator[None]:
     """Converters and runtimes each have their own errors for an operation that they lack."""
     try:
         yield
-    except (Error, OSError):
+    except (ConfigError, OSError):
         raise
     except vetting.UnsafeError as error:
         raise CheckpointError(f"Nothing was exported: the model's graph {error}.") from None
@@ -100,17 +100,24 @@ def _write_litert(network: Network, about: Description, draft: Path) -> None:
 def _write_onnx(network: Network, about: Description, draft: Path) -> None:
     import_extra("onnxruntime", "edge")
     convert = import_extra("tf2onnx.convert", "edge")
+    handlers: dict[str, Any] = {"SelectV2": (_where, []), "Erfc": (_erfc, [])}
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
     for name, function, specs in _functions(network):
-        model, _ = convert.from_function(
-            function, specs, _ONNX_OPSET, custom_op_handlers={"SelectV2": (_where, [])}
-        )
+        model, _ = convert.from_function(function, specs, _ONNX_OPSET, custom_op_handlers=handlers)
         (draft / runtimes.ONNX_FILES[name]).write_bytes(model.SerializeToString())
 
 
 def _where(graph: Any, node: Any, name: str, args: Any) -> None:
     """tf2onnx would multiply by the condition, which lets NaN through from the other branch."""
     node.type = "Where"
+
+
+def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
+    """GELU uses it, and ONNX has only `Erf`."""
+    one = graph.make_const(f"{name}/one", np.ones((), np.float32))
+    erf = graph.make_node("Erf", list(node.input))
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 _WRITERS = {"saved_model": _write_saved_model, "litert": _write_litert, "onnx": _write_onnx}

@@ -88,6 +88,7 @@ def _require_own_weights(
     path = function.signature.input_arg[0].name
     if (
         call.op != "StatefulPartitionedCall"
+        or "api_implements" in function.attr  # The optimiser could call it in another's place.
         or f"{call.input[0]}:0" != saver.filename_tensor_name
         or sum(function.signature.name in _callees(node) for node in nodes) != 1
         or reads != [n for n in function.node_def if n.op == "RestoreV2" and n.input[0] == path]
@@ -111,8 +112,8 @@ def _is_harmless(op: str) -> bool:
 
 
 def _callees(node: Any) -> Iterator[str]:
-    for key, value in node.attr.items():
-        if value.HasField("func") and not key.startswith("_"):
+    for value in node.attr.values():
+        if value.HasField("func"):
             yield value.func.name
         yield from (function.name for function in value.list.func)
 

@@ -35,7 +35,8 @@ def export(source: str | Path, export_dir: str | Path, format: str = "saved_mode
 
     `format` is `saved_model`, `litert` or `onnx`.
     """
-    if address.is_address(source) or layout.find(_path(source)):
+    path = _path(source)
+    if address.is_address(source) or (layout.find(path) and not checkpoint.candidates(path)):
         raise ConfigError(f"{source} is already exported. Give its run directory or checkpoint.")
     layout.require_room(Path(export_dir).expanduser(), format)
     network, config = _network(checkpoint.read(source))

@@ -88,7 +88,8 @@ class Models:
         for path in reversed(files.numbered(self._base)):
             if sum(not version.error for version in after.values()) == self._num_versions:
                 break
-            number = int(path.name)
+            if (number := int(path.name)) >= 2**63:  # Too large for the protocol.
+                continue
             with contextlib.suppress(FileNotFoundError):  # Being deleted.
                 stamp = sorted((p, (s := p.stat()).st_size, s.st_mtime_ns) for p in path.rglob("*"))
                 known = number in before and before[number].stamp == stamp

@@ -1,6 +1,7 @@
 """TF Serving's REST calls: status, metadata, and Predict in rows or columns."""
 
 import asyncio
+import functools
 import json
 import math
 import re
@@ -25,6 +26,7 @@ _STATUSES = {
     StatusCode.FAILED_PRECONDITION: 400,
     StatusCode.NOT_FOUND: 404,
 }
+_QUICK_BYTES = 1 << 16  # A smaller request takes less time than handing it to a thread.
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
 
@@ -33,8 +35,10 @@ def application(models: Models, max_bytes: int) -> web.Application:
         try:
             if (request.content_length or 0) > max_bytes:
                 raise web.HTTPRequestEntityTooLarge(max_bytes, request.content_length or 0)
-            call = models, request.method, request.path, await request.read()
-            return web.json_response(text=await asyncio.to_thread(_answer, *call))
+            body = await request.read()
+            answer = functools.partial(_answer, models, request.method, request.path, body)
+            quick = len(body) < _QUICK_BYTES
+            return web.json_response(text=answer() if quick else await asyncio.to_thread(answer))
         except Refusal as refusal:
             status, message = _STATUSES.get(refusal.code, 500), refusal.message
         except web.HTTPRequestEntityTooLarge:
