@@ -61,7 +61,7 @@ def time_policy(policy):
     for _ in range(MODEL.memory):  # A full memory: zeros would be quicker to write as JSON.
         state = policy.run("serving_default", inputs)["next_state"]
         inputs |= {"state": state, "is_first": np.zeros(BATCH, bool)}
-    batched = timeit.repeat(lambda: policy.run("serving_default", inputs), number=1, repeat=50)
+    batched = timeit.repeat(lambda: policy.run("serving_default", inputs), number=1, repeat=25)
     return single, BATCH / np.median(batched)
 
 

@@ -16,9 +16,12 @@ class Compiled:
     def __init__(self, fn: Callable[..., Any], *, graph: bool = True, xla: bool = True) -> None:
         self._fn, self._graph, self._xla = fn, graph, xla
         self._concrete: Any = None
+        self._shapes: list[Any] = []
 
     def __call__(self, *args: Any) -> Any:
-        flat = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
+        leaves = tf.nest.flatten(args)
+        flat = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
+        shapes = [getattr(x, "shape", None) for x in leaves]
         if not self._graph:
             return self._fn(*tf.nest.pack_sequence_as(args, flat))
         if self._concrete is None:
@@ -28,5 +31,8 @@ class Compiled:
                 jit_compile=self._xla,
                 autograph=False,
             )
-            self._concrete = function.get_concrete_function(*flat)
-        return self._concrete(*flat)
+            self._concrete, self._shapes = function.get_concrete_function(*flat), shapes
+        if shapes != self._shapes:
+            return self._concrete(*flat)  # Says what does not fit.
+        # The public call would match every argument to its spec again: half of a small step's time.
+        return self._concrete._call_flat(flat, self._concrete.captured_inputs)
