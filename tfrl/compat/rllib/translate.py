@@ -144,6 +144,11 @@ def _batches(given: Keys, values: Values) -> None:
     batch = given.take_number("train_batch_size", 1)
     theirs, ours = _fragment_lengths(given, values, auto=max(math.ceil(batch / columns), 1))
     values["train_batch_size"] = batch and max(batch, columns * ours)
+    is_cut = values["model"]["name"] != "mlp" and 0 < columns * ours < batch
+    if is_cut and values["algo"] in ("pg", "a2c", "ppo"):
+        values["train_batch_size"] = math.ceil(batch / (columns * ours)) * columns * ours
+        learner = f"tfrl.compat.rllib.learners:Joined{values['algo'].upper()}"
+        given.left.setdefault("learner", learner)
     if values["algo"] == "impala" and given.left.get("minibatch_size", "auto") != "auto":
         size = given.take_number("minibatch_size")
         fits = theirs and ours and not size % theirs  # RLlib's fragments, if not tfrl's.
