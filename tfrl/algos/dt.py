@@ -31,6 +31,7 @@ class DTLearner(Learner):
     def prepare(self, windows: Any, settings: Tensors) -> Batch:
         rows = windows.rows._replace(action=self.network.actions.to_draw(windows.rows.action))
         targets = {"returns_to_go": windows.returns_to_go, "t": windows.t}
+        targets["next_returns_to_go"] = self.network.scaled(windows.returns_to_go - rows.reward)
         return Batch(rows, tf.cast(windows.t >= 0, tf.float32), targets, settings)
 
     def forward(self, network: Any, batch: Batch) -> Any:
@@ -45,7 +46,7 @@ class DTLearner(Learner):
             terms["obs_loss"] = outputs.obs_error
             loss += config.loss_coef_obs * terms["obs_loss"]
         if config.loss_coef_returns_to_go:
-            target = self.network.scaled(batch.targets["returns_to_go"] - batch.rows.reward)
+            target = batch.targets["next_returns_to_go"]
             terms["returns_to_go_loss"] = tf.square(outputs.next_returns_to_go - target)
             loss += config.loss_coef_returns_to_go * terms["returns_to_go_loss"]
         return terms | {"loss": loss}
