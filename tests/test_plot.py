@@ -57,6 +57,15 @@ def test_any_metric_grouped_by_a_setting(runs, tmp_path):
     np.testing.assert_array_equal(figure.axes[0].lines[1].get_ydata(), [0, -9])
 
 
+def test_runs_that_lack_the_setting_are_labelled_so(runs):
+    (runs / "b/config.yaml").unlink()
+    groups = curves.group(curves.read_runs([runs]), ["model.units"])
+    assert {label: len(members) for label, members in groups.items()} == {
+        "model.units unset": 2,
+        "model.units=3": 2,
+    }
+
+
 def test_a_label_stays_text(tmp_path):
     write_run(tmp_path / "a", [(0, 0)], env=r"$\nonsense{$ <b>")
     curves.plot([tmp_path / "a"], tmp_path / "a.svg", group_by=["env"])

@@ -8,6 +8,7 @@ import pytest
 import tfrl
 from examples.custom_encoder import Fourier
 from examples.rllib import ported_model
+from tests.compat.test_translate import Q_CASES
 from tests.helpers import Toy, cli, same_weights, shake
 from tfrl.compat import rllib
 from tfrl.configs import text
@@ -42,7 +43,7 @@ class Counting(rllib.DefaultCallbacks):
 def test_results_callbacks_and_a_checkpoint_that_names_the_bare_environment(tmp_path, caplog):
     with build(env_config={"length": 3, "reward": 2.0}, callbacks=Counting, lr=0.25) as algo:
         result = algo.train()
-        algo.save(tmp_path)
+        saved = algo.save(tmp_path)
     assert result["learners"]["default_policy"]["default_optimizer_learning_rate"] == 0.25
     assert result["info"]["learner"]["default_policy"]["learner_stats"]["cur_lr"] == 0.25
     assert result["env_runners"]["episode_return_mean"] == result["episode_reward_max"] == 6
@@ -51,7 +52,7 @@ def test_results_callbacks_and_a_checkpoint_that_names_the_bare_environment(tmp_
     assert (custom["sum_mean"], custom["earned_min"], custom["t_max"]) == (6, 6, 3)
     assert result["lengths"] == [3, 3]
     assert caplog.text.count("`on_sample_end`") == 1
-    assert tfrl.evaluate(tmp_path, 1)["returns"] == [6]
+    assert tfrl.evaluate(saved, 1)["returns"] == [6]
 
 
 def test_callbacks_as_a_dict_of_functions():
@@ -101,6 +102,80 @@ def test_restoring_takes_the_weights_and_keeps_the_new_config(tmp_path):
         (tmp_path / "algorithm_state.pkl").touch()
         with pytest.raises(tfrl.CheckpointError, match="RLlib's checkpoints"):
             second.restore(tmp_path)
+
+
+def test_saves_are_numbered_and_restored_by_any_of_their_names(tmp_path):
+    with build() as algo:
+        first = algo.save(tmp_path)
+        algo.train()
+        second = algo.save(tmp_path)
+        assert (first, second) == tuple(str(tmp_path / f"checkpoint_00000{n}") for n in (0, 1))
+        assert second.checkpoint.path == second
+        algo.save_checkpoint(tmp_path / "tune")
+        for source, n in [(first, 0), (tmp_path, 1), (first.checkpoint, 0), (tmp_path / "tune", 1)]:
+            algo.restore(source)
+            assert algo.iteration == n
+
+
+def test_from_checkpoint_keeps_the_config_and_so_acts_greedily(tmp_path, caplog):
+    config = rllib.PGConfig.from_dict(TINY | {"explore": False, "callbacks": Counting})
+    with config.build(Toy, logger_creator=lambda config: None) as algo:
+        algo.save(tmp_path)
+        weights = algo.get_policy().get_weights()
+    assert "`logger_creator`" in caplog.text
+    with rllib.Algorithm.from_checkpoint(tmp_path, lr=0.5) as algo:
+        assert same_weights(weights, algo.get_policy().get_weights())
+        assert isinstance(algo.callbacks, Counting) and algo.tfrl.config.lr == 0.5
+        for explore, kinds in [(None, 1), (True, 2)]:
+            actions = [algo.compute_single_action(np.zeros(2), explore=explore) for _ in range(40)]
+            assert len(set(map(int, actions))) == kinds
+
+
+def test_from_checkpoint_asks_for_what_a_file_cannot_hold(tmp_path):
+    with build(lambda config: Toy(config)) as algo:
+        algo.save(tmp_path)
+    with pytest.raises(tfrl.ConfigError, match="Give it again, as env="):
+        rllib.Algorithm.from_checkpoint(tmp_path)
+    with rllib.PGConfig().algo_class.from_checkpoint(tmp_path, env=Toy) as algo:
+        assert algo.tfrl.config.model.hidden == (4,)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("A2C", {}), ("PG", {"model": {"fcnet_hiddens": [5]}}), ("PG", {"env": "Pendulum-v1"})],
+)
+def test_a_refused_checkpoint_leaves_the_algorithm_alive(name, changes, tmp_path):
+    with rllib.get_agent_class(name)(TINY | {"env": Toy} | changes) as other:
+        other.save(tmp_path)
+    with build() as algo:
+        with pytest.raises(tfrl.Error):
+            algo.restore(tmp_path)
+        assert algo.train()["training_iteration"] == 1
+
+
+@pytest.mark.parametrize("name", Q_CASES)
+def test_rllibs_q_learning_cases_train_in_the_driver(name):
+    config = Q_CASES[name] | {"num_workers": 0, "ignore_worker_failures": True, "xla": False}
+    with rllib.get_agent_class(name)(config | {"model": {"fcnet_hiddens": [4]}}, Toy) as algo:
+        assert algo.train()["timesteps_total"] >= config["timesteps_per_iteration"]
+
+
+def test_an_environment_learns_that_its_worker_is_a_replacement(tmp_path):
+    class FailsAtFirst(Toy):
+        def step(self, action):
+            if not self.config.recreated_worker:
+                raise ValueError("the simulator broke")
+            return super().step(action)
+
+    def context(env):
+        return env.config.num_workers, env.config.remote, env.config.recreated_worker
+
+    with build(FailsAtFirst, ignore_worker_failures=True) as algo:
+        assert algo.foreach_env(context) == [(0, False, False)] * 2
+        algo.train()
+        assert algo.foreach_env(context) == [(0, False, True)] * 2
+        algo.restore(algo.save(tmp_path))
+        assert algo.foreach_env(context) == [(0, False, False)] * 2
 
 
 def test_a_layer_without_a_state_becomes_the_encoder():

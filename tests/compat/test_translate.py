@@ -1,5 +1,6 @@
 """Each of RLlib's keys is translated, reported or refused. Nothing here needs TensorFlow."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -240,8 +241,29 @@ def test_an_experiment_file_gives_settings_and_limits():
 def test_a_bare_config_is_told_from_one_of_tfrls():
     own = {"lr": 0.1, "env_config": {"run": 1}, "model": {"name": "gru"}}
     assert files.read(own, "file") == (own, {})
-    values, _ = files.read({"model": {"use_lstm": True}}, "file", "a2c")
+    values, _ = files.read({"model": {"use_lstm": True}}, "file", {"algo": "a2c"})
     assert (values["algo"], values["model"]["name"]) == ("a2c", "lstm")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"model": "gtrxl", "lambda": 0.9},
+        {"model": {"name": "gtrxl"}, "lambda": 0.9},
+        {"algo": "ppo", "lambda": 0.9},
+        {"env": "CartPole-v1", "model": None, "memory": 64},
+    ],
+)
+def test_a_slip_leaves_a_file_tfrls_own_and_is_refused(values):
+    assert files.read(values, "file") == (values, {})
+    with pytest.raises(tfrl.ConfigError, match=r"lambda|memory"):
+        plain.from_plain(values)
+
+
+def test_a_warning_names_the_key_that_makes_a_file_rllibs(caplog):
+    files.read({"env": "CartPole-v1", "lambda": 0.95}, "file")
+    [record] = caplog.records
+    assert record.levelname == "WARNING" and "`lambda`" in record.message
 
 
 @pytest.mark.parametrize(
@@ -271,3 +293,77 @@ def test_checking_a_config_loads_neither_tensorflow_nor_ray(tmp_path):
         "print({'tensorflow', 'ray'} & set(sys.modules))"
     )
     assert python("-c", code, cwd=tmp_path).stdout == "set()\n"
+
+
+# From RLlib's tests of failing workers.
+Q_CASES = {
+    "DQN": {"timesteps_per_iteration": 1},
+    "APEX": {
+        "timesteps_per_iteration": 1000,
+        "num_gpus": 0,
+        "min_iter_time_s": 1,
+        "explore": False,
+        "learning_starts": 1000,
+        "target_network_update_freq": 100,
+        "optimizer": {"num_replay_buffer_shards": 1},
+    },
+}
+
+
+def test_rllibs_failing_worker_cases_for_q_learning():
+    both = {"num_workers": 2, "ignore_worker_failures": True}
+    dqn, apex = (settings(algo, **case, **both) for algo, case in Q_CASES.items())
+    for config in (dqn, apex):
+        assert (config.num_workers, config.ignore_worker_failures) == (2, True)
+    assert (dqn.timesteps_per_iteration, apex.timesteps_per_iteration) == (1, 1000)
+    assert (apex.learning_starts, apex.target_network_update_freq) == (1000, 100)
+    assert (apex.min_iter_time_s, apex.num_replay_buffer_shards, apex.num_learners) == (1, 1, 0)
+    assert "`explore` (training is unaffected" in notices("APEX", **Q_CASES["APEX"])
+    assert notices(explore=True) == ""
+
+
+@pytest.mark.parametrize(
+    ("algo", "own", "other"),
+    [
+        ("PPO", "StochasticSampling", "EpsilonGreedy"),
+        ("DQN", "EpsilonGreedy", "StochasticSampling"),
+        ("APEX", "PerWorkerEpsilonGreedy", "EpsilonGreedy"),
+    ],
+)
+def test_each_algorithm_takes_only_its_own_exploration(algo, own, other):
+    assert settings(algo, exploration_config={"type": own}) == settings(algo)
+    with pytest.raises(tfrl.ConfigError, match=f"explores by {own}"):
+        settings(algo, exploration_config={"type": other})
+
+
+def test_a_name_that_gives_way_is_reported():
+    expected = "No effect here: `num_workers` (`num_env_runners` names the same setting, and wins)."
+    assert notices(num_workers=2, num_env_runners=4) == expected
+    assert notices(num_env_runners=4, num_workers=2) == expected
+    assert notices(num_env_runners=4, num_workers=4) == ""
+
+
+def test_defaults_can_be_read_and_reading_sets_nothing():
+    config = rllib.DQNConfig().rollouts(num_rollout_workers=3)
+    for view in (config, config.to_dict(), copy.deepcopy(config.to_dict().copy())):
+        assert (view["model"]["lstm_cell_size"], view["model"].get("max_seq_len")) == (256, 20)
+        assert (view["num_workers"], view["replay_buffer_config"]["capacity"]) == (3, 50_000)
+        assert view["model"]["conv_filters"] is None
+        with pytest.raises(KeyError):
+            view["model"]["lstm_size"]
+    assert config.translate("dqn").notices == []
+    assert config.to_tfrl() == settings("DQN", num_workers=3)
+
+    values = rllib.DQNConfig().to_dict()
+    values["replay_buffer_config"]["capacity"] = 999
+    assert settings("DQN", **values).replay_capacity == 999
+    assert type(pickle.loads(pickle.dumps(values))) is dict
+    config.training(replay_buffer_config={"capacity": 888})
+    assert config.buffer_size == 888 and notices("DQN", **config.to_dict()) == ""
+    assert config.training(buffer_size=777).to_tfrl().replay_capacity == 777
+
+
+def test_algo_class_is_the_name_that_tune_knows():
+    for algo, builder in [("PPO", rllib.PPOConfig), ("APEX", rllib.ApexDQNConfig)]:
+        assert pickle.loads(pickle.dumps(builder().algo_class)) == algo
+        assert isinstance(builder().algo_class.get_default_config(), builder)

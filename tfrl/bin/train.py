@@ -63,12 +63,9 @@ def config_from_flags() -> tuple[Config, dict[str, float]]:
     stop: dict[str, float] = {}
     values: dict[str, Any] = stored_config(common.required("run_dir")) if FLAGS.resume else {}
     if FLAGS.config:
-        settings, stop = rllib_files.read(text.read(FLAGS.config), FLAGS.config, FLAGS.algo)
+        settings, stop = rllib_files.read(text.read(FLAGS.config), FLAGS.config, _with_flags({}))
         values |= settings
-    for name in _NAMED:
-        if FLAGS[name].value is not None:
-            values = plain.override(values, name, FLAGS[name].value)
-    values = common.with_set_flags(values)
+    values = _with_flags(values)
     if FLAGS["import"].value:
         stored = values.get("imports") or []
         stored = [stored] if isinstance(stored, str) else stored
@@ -76,12 +73,18 @@ def config_from_flags() -> tuple[Config, dict[str, float]]:
     return plain.from_plain(values), stop
 
 
+def _with_flags(values: dict[str, Any]) -> dict[str, Any]:
+    for name in _NAMED:
+        if FLAGS[name].value is not None:
+            values = plain.override(values, name, FLAGS[name].value)
+    return common.with_set_flags(values)
+
+
 def main() -> int:
     config, stop = config_from_flags()
     limits: dict[str, Any] = {name: stop.pop(key, None) for name, key in _LIMITS.items()}
     limits |= {name: FLAGS[name].value for name in _LIMITS if FLAGS[name].value is not None}
     run_dir = FLAGS.run_dir or _new_run_dir(config)
-    quoted = shlex.quote(str(run_dir))
     try:
         with Progress() as progress:
 
@@ -101,7 +104,7 @@ def main() -> int:
             )
     except KeyboardInterrupt:
         if stored_config(run_dir):
-            print(f"To continue: tfrl train --run_dir={quoted} --resume")
+            print(f"To continue: {_resume_command(run_dir)}")
         raise
     target = limits["stop_return"]
     missed = target is not None and not Limits(**limits).solved(result, config)
@@ -109,8 +112,20 @@ def main() -> int:
         print(f"{'Did not reach' if missed else 'Reached'} a mean return of {target:g}.")
     if (best := Path(run_dir).expanduser() / BEST).is_dir():
         print(f"The checkpoint with the best evaluation is {best}.")
-    print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={quoted}")
+    env = " --env=YOUR_ENV" if config.env is None else ""
+    print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={shlex.quote(str(run_dir))}{env}")
     return 3 if missed else 0
+
+
+def _resume_command(run_dir: str | Path) -> str:
+    """Repeats the flags, since a run stores neither its limits nor where it exports to."""
+    words = ["tfrl", "train", f"--run_dir={run_dir}", "--resume"]
+    for name in FLAGS:
+        flag = FLAGS[name]
+        if flag.present and name == flag.name and name not in ("run_dir", "resume", "init_from"):
+            values = flag.value if isinstance(flag.value, list) else [flag.value]
+            words += [f"--{name}={value}" for value in values]
+    return shlex.join(words)
 
 
 def _new_run_dir(config: Config) -> Path:

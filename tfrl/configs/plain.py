@@ -26,24 +26,26 @@ _UNSAVED = "<not saved: "
 
 def to_plain(config: Config) -> dict[str, Any]:
     """Every setting. An object that has no name to be found by leaves a marker."""
-    return {"format_version": FORMAT_VERSION, "algo": config.algo, **_plain(config)}
+    return {"format_version": FORMAT_VERSION, "algo": config.algo, **as_plain(config)}
 
 
-def _plain(value: Any, is_argument: bool = False) -> Any:
+def as_plain(value: Any, is_argument: bool = False) -> Any:
     """An argument of a user's code must come back as it was, so a name cannot stand for it."""
     if isinstance(value, Settings):
-        return {key: _plain(item, isinstance(item, dict)) for key, item in value}
+        return {key: as_plain(item, isinstance(item, dict)) for key, item in value}
     if isinstance(value, Mapping):
-        return {_plain(key, is_argument): _plain(item, is_argument) for key, item in value.items()}
+        return {
+            as_plain(key, is_argument): as_plain(item, is_argument) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         kind = tuple if is_argument and isinstance(value, tuple) else list
-        return kind(_plain(item, is_argument) for item in value)
+        return kind(as_plain(item, is_argument) for item in value)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, np.bool_ | np.number | np.str_):
-        return _plain(value.item())
+        return as_plain(value.item())
     name = callable(value) and not is_argument and registry.name_of(value)
     return name or f"{_UNSAVED}{type(value).__name__}>"
 

@@ -17,14 +17,20 @@ from tfrl.errors import ConfigError, suggest
 class EnvContext(dict):
     """`env_config`, and which environment this is: worker 0 is the driver."""
 
+    remote = False  # An environment is never an actor of its own.
+
     def __init__(
         self,
         env_config: Mapping[str, Any] | None = None,
         worker_index: int = 0,
         vector_index: int = 0,
+        *,
+        num_workers: int = 0,
+        recreated_worker: bool = False,
     ) -> None:
         super().__init__(env_config or {})
         self.worker_index, self.vector_index = worker_index, vector_index
+        self.num_workers, self.recreated_worker = num_workers, recreated_worker
 
 
 EnvMaker = Callable[[EnvContext], Any]

@@ -61,6 +61,12 @@ def get_weights(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def set_weights(variables: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
     """Sets every variable, or none if `weights` does not fit."""
+    require_fit(variables, weights)
+    for name, variable in variables.items():
+        variable.assign(weights[name])
+
+
+def require_fit(variables: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
     for name in weights:
         if name not in variables:
             raise ConfigError(f"This model has no weight {name!r}. {suggest(name, variables)}")
@@ -72,8 +78,6 @@ def set_weights(variables: Mapping[str, Any], weights: Mapping[str, Any]) -> Non
                 f"The weight {name!r} has shape {np.shape(weights[name])}, but this model's has "
                 f"shape {tuple(variable.shape)}."
             )
-    for name, variable in variables.items():
-        variable.assign(weights[name])
 
 
 def flatten(tensors: Sequence[Any]) -> tf.Tensor:

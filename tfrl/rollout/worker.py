@@ -38,10 +38,17 @@ class Sample(NamedTuple):
 
 class Worker:
     def __init__(
-        self, index: int, incarnation: int, config: OnlineConfig, task: Task, job: Job | None
+        self,
+        index: int,
+        incarnation: int,
+        config: OnlineConfig,
+        task: Task,
+        job: Job | None,
+        first_incarnation: int = 0,
     ) -> None:
         """`config` holds objects, not names. No two `incarnation`s of a run share any seed."""
         self.index, self.incarnation, self.config = index, incarnation, config
+        self._is_replacement = incarnation >= first_incarnation + config.num_samplers
         for module in config.imports:
             registry.import_module(module)
         self.network = make_network(config, task)
@@ -119,6 +126,13 @@ class Worker:
         return PythonRounds(config, network, batch, random)
 
     def _make_env(self, index: int) -> Any:
-        env = make_env(self.config.env, EnvContext(self.config.env_config, self.index, index))
+        context = EnvContext(
+            self.config.env_config,
+            self.index,
+            index,
+            num_workers=self.config.num_workers,
+            recreated_worker=self._is_replacement,
+        )
+        env = make_env(self.config.env, context)
         self._cleanup.callback(close_env, env)
         return env

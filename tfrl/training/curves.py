@@ -90,14 +90,18 @@ def group(runs: Sequence[Run], by: Sequence[str] = ()) -> dict[str, list[Run]]:
     for key in by:
         if key not in known:
             raise ConfigError(f"No run has the setting {key!r}. {suggest(key, known)}")
-    keys = by or [key for key in known if key != "seed"]
     groups: dict[str, list[Run]] = {}
+    if by:
+        for run in runs:
+            parts = [f"{k}={run.settings[k]}" if k in run.settings else f"{k} unset" for k in by]
+            groups.setdefault(", ".join(parts), []).append(run)
+        return groups
+    keys = [key for key in known if key != "seed"]
     for run in runs:
         same = repr([run.settings.get(key) for key in keys]) if run.settings else str(run.path)
         groups.setdefault(same, []).append(run)
     firsts = [members[0] for members in groups.values()]
-    labels = _labels(firsts, by) if by else _shortest_labels(firsts, keys)
-    return dict(zip(labels, groups.values(), strict=True))
+    return dict(zip(_shortest_labels(firsts, keys), groups.values(), strict=True))
 
 
 def _labels(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:

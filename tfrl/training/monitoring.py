@@ -68,7 +68,7 @@ class Evaluator:
         most = 1 if config.whole_rounds else config.envs_per_sampler  # Each may be a whole vector.
         rounds = math.ceil(config.evaluation_episodes / most)
         for i in range(math.ceil(config.evaluation_episodes / rounds)):
-            env = make_env(config.env, EnvContext(env_config, 0, i))
+            env = make_env(config.env, EnvContext(env_config, 0, i, num_workers=config.num_workers))
             cleanup.callback(close_env, env)
             self._envs.append(env)
         task = Task(env.observation_space, env.action_space)

@@ -62,12 +62,16 @@ def restore(path: str | Path, **overrides: Any) -> "Algorithm":
     return resume_from(saved, plain.from_plain(values))
 
 
-def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
+def require_same_algo(saved: checkpoint.Checkpoint, config: Config) -> None:
     if config.algo != saved.config["algo"]:
         raise ConfigError(
             f"{saved.path} is a {saved.config['algo']} run, and cannot go on as {config.algo}. To "
             "start a new run from its weights, use `init_from`."
         )
+
+
+def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
+    require_same_algo(saved, config)
     now = plain.to_plain(config)
     if any(now[key] != saved.config[key] for key in ("env", "env_config")):
         saved.state["tally"]["recent"] = []  # Those returns say nothing of this environment.
@@ -99,7 +103,8 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
 
 def _probe(config: Config) -> tuple[Task, Config]:
     """The environment's spaces, and `config` fitted to it if it is a vector."""
-    env = make_env(config.env, EnvContext(config.env_config))
+    workers = getattr(config, "num_workers", 0)
+    env = make_env(config.env, EnvContext(config.env_config, num_workers=workers))
     close_env(env)
     if isinstance(env, FirstOfVector) and isinstance(config, OnlineConfig):
         size = env.vector.num_envs

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 import tfrl
-from tfrl.compat.rllib import callbacks, results
+from tfrl.compat.rllib import callbacks, checkpoints, results
 from tfrl.compat.rllib.builder import BUILDERS, AlgorithmConfig
 from tfrl.compat.rllib.translate import find_algorithm
+from tfrl.configs import plain
 from tfrl.configs.common import OnlineConfig
 from tfrl.envs.making import find_env
-from tfrl.errors import CheckpointError, DataError
+from tfrl.errors import DataError
 from tfrl.training import checkpoint, setup
 
 
@@ -26,18 +27,34 @@ class Algorithm:
         self,
         config: AlgorithmConfig | Mapping[str, Any] | None = None,
         env: Any = None,
+        logger_creator: Any = None,
         *,
         from_checkpoint: str | Path | None = None,
     ) -> None:
         is_builder = isinstance(config, AlgorithmConfig)
         builder: Any = config if is_builder else BUILDERS[self.name].from_dict(config or {})
         self.config = builder.copy() if env is None else builder.copy().environment(env)
+        if logger_creator is not None:
+            self.config["logger_creator"] = logger_creator  # To be reported, like the key.
         self._translation = self.config.translate(self.name)
         builder.report(self._translation)
         self._settings = self._translation.config()
         hooks = self._translation.callbacks
         self.callbacks = hooks and hooks()
-        self.tfrl = self._build(None if from_checkpoint is None else _read(from_checkpoint))
+        saved = None if from_checkpoint is None else checkpoints.read(from_checkpoint)
+        self.tfrl = self._build(saved)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Any, **changes: Any) -> "Algorithm":
+        """Goes on from a checkpoint with the config that it was saved with, and any keys changed.
+
+        This imports the environment and classes that the config names: trust it like a script.
+        """
+        saved = checkpoints.read(checkpoint)
+        name = getattr(cls, "name", saved.config["algo"])
+        config = BUILDERS[name].from_dict(checkpoints.read_config(saved.path))
+        plain.refuse_unsaved(config.update_from_dict(changes).to_dict())
+        return get_algorithm_class(name)(config, from_checkpoint=saved.path)
 
     @classmethod
     def get_default_config(cls) -> AlgorithmConfig:
@@ -145,13 +162,28 @@ class Algorithm:
     def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
         return self.tfrl.foreach_env(lambda env: fn(callbacks.unwatched(env)))
 
-    def save(self, checkpoint_dir: str | Path | None = None) -> str:
-        """Writes a tfrl checkpoint, by default in a new temporary directory, and gives its path."""
-        return str(self.tfrl.save(checkpoint_dir or tempfile.mkdtemp(prefix="tfrl-checkpoint-")))
+    def save(self, checkpoint_dir: str | Path | None = None) -> checkpoints.Saved:
+        """Writes `checkpoint_<iteration>`, by default in a new temporary directory."""
+        parent = checkpoint_dir or tempfile.mkdtemp(prefix="tfrl-checkpoint-")
+        path = checkpoints.numbered(parent, self.iteration)
+        self.save_checkpoint(path)
+        return checkpoints.Saved(path)
+
+    def save_checkpoint(self, checkpoint_dir: str | Path) -> None:
+        """Writes into this very directory, as Tune asks."""
+        checkpoints.write_config(Path(checkpoint_dir).expanduser(), self.config.to_dict())
+        self.tfrl.save(checkpoint_dir)
 
     def restore(self, checkpoint_path: Any) -> None:
         """Goes on from a checkpoint, with this algorithm's config. The workers start anew."""
-        saved = _read(checkpoint_path)
+        from tfrl.models import weights  # It needs TensorFlow.
+
+        # The new workers need the old ones' CPUs, so all is checked before those stop.
+        saved = checkpoints.read(checkpoint_path)
+        setup.require_same_algo(saved, self._settings)
+        saved.task.require_match(self.tfrl.network.task, "the environment")
+        weights.require_fit(weights.named_variables(self.tfrl.network), saved.arrays("model"))
+        weights.require_fit(self.tfrl.learner.variables, saved.arrays("learner"))
         self.tfrl.stop()
         self.tfrl = self._build(saved)
 
@@ -187,7 +219,7 @@ class Policy:
         prev_reward: float | None = None,
         explore: bool | None = None,
     ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
-        """Samples unless `explore=False`. Zeros of any shape start an episode."""
+        """`explore` is by default the config's. Zeros of any shape start an episode."""
         parts = [] if state is None else list(state)
         if self.is_recurrent() and not parts:
             raise DataError(
@@ -202,7 +234,7 @@ class Policy:
             parts[0][:-1] if begun else None,
             reward=prev_reward,
             prev_action=prev_action,
-            explore=explore is None or explore,
+            explore=self._algorithm._translation.explore if explore is None else explore,
         )
         return action, [np.append(after, np.float32(1))] if self.is_recurrent() else [], {}
 
@@ -211,18 +243,6 @@ class Policy:
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self._algorithm.tfrl.set_weights(weights)
-
-
-def _read(source: Any) -> checkpoint.Checkpoint:
-    path = Path(getattr(source, "path", source))  # Tune's `Checkpoint` has a path.
-    marks = ("rllib_checkpoint.json", "algorithm_state.pkl", "*.tune_metadata")
-    folder = path.parent if path.is_file() else path
-    if not checkpoint.candidates(path) and any(any(folder.glob(mark)) for mark in marks):
-        raise CheckpointError(
-            f"{path} is one of RLlib's checkpoints, which tfrl cannot read: they are pickles of "
-            "other networks. Train again, or clone its logged episodes with `--algo=bc`."
-        )
-    return checkpoint.read(path)
 
 
 _CLASSES = {name: type(name.upper(), (Algorithm,), {"name": name}) for name in BUILDERS}

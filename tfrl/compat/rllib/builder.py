@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from tfrl.compat.rllib import keys
+from tfrl.compat.rllib import defaults, keys, unused_keys
 from tfrl.compat.rllib.translate import KNOWN, Translation, translate
 from tfrl.configs import plain
 from tfrl.configs.common import Config
@@ -17,6 +17,25 @@ if TYPE_CHECKING:
 BUILDERS: dict[str, type["AlgorithmConfig"]] = {}
 _MERGED = keys.GROUPS | {"env_config"}  # Setting one of these updates it.
 _log = logging.getLogger("tfrl")
+
+
+class _NamedClass(str):
+    """Tune takes an algorithm's name, and scripts call its class. This serves as both."""
+
+    @property
+    def _class(self) -> type["Algorithm"]:
+        from tfrl.compat.rllib.algorithm import get_algorithm_class  # It imports this module.
+
+        return get_algorithm_class(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Algorithm":
+        return self._class(*args, **kwargs)
+
+    def from_checkpoint(self, *args: Any, **kwargs: Any) -> "Algorithm":
+        return self._class.from_checkpoint(*args, **kwargs)
+
+    def get_default_config(self) -> "AlgorithmConfig":
+        return self._class.get_default_config()
 
 
 class AlgorithmConfig:
@@ -72,15 +91,20 @@ class AlgorithmConfig:
         self.report(translation)
         return config
 
-    def build(self, env: Any = None) -> "Algorithm":
-        from tfrl.compat.rllib.algorithm import get_algorithm_class  # It imports this module.
+    @property
+    def algo_class(self) -> _NamedClass:
+        return _NamedClass(self.algo.upper())
 
-        return get_algorithm_class(self.algo)(self, env)
+    def build(
+        self, env: Any = None, logger_creator: Any = None, use_copy: bool = True
+    ) -> "Algorithm":
+        """The algorithm always gets a copy of this config."""
+        return self.algo_class(self, env, logger_creator)
 
     build_algo = build
 
-    def translate(self, algo: str) -> Translation:
-        return translate(algo, self._given)
+    def translate(self, algo: str, model: Any = None) -> Translation:
+        return translate(algo, self._given, model)
 
     def report(self, translation: Translation) -> None:
         """Warns of each key that has no effect, once however often the config is used."""
@@ -90,10 +114,21 @@ class AlgorithmConfig:
                 _log.warning(notice)
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that were set, and RLlib's defaults for the others."""
-        named = {_name(key) for key in self._given}
-        defaults = {k: v for k, v in keys.DEFAULTS[self.algo].items() if _name(k) not in named}
-        return _copied(defaults | self._given)
+        """The keys that were set, and RLlib's main defaults. Any other key can be read from it."""
+        named = {_name(key) for key in self._dotted()}
+        usual = {k: v for k, v in keys.DEFAULTS[self.algo].items() if _name(k) not in named}
+        other = self.copy()
+        groups = {key: other[key] for key in keys.GROUPS & self._given.keys()}
+        return defaults.Defaulted(_copied(usual | self._given) | groups, other.__getitem__)
+
+    def _dotted(self) -> dict[str, Any]:
+        inner = {
+            f"{group}.{key}": value
+            for group, part in self._given.items()
+            if group in keys.GROUPS and isinstance(part, Mapping)
+            for key, value in part.items()
+        }
+        return self._given | inner
 
     @classmethod
     def from_dict(cls, values: Any) -> Self:
@@ -116,19 +151,25 @@ class AlgorithmConfig:
     def __getitem__(self, key: str) -> Any:
         name = _name(key)
         if name in _MERGED:
-            return self._given.setdefault(name, {})
-        for source in (self._given, keys.DEFAULTS[self.algo]):
+            part = self._given.setdefault(name, {})
+            if name in keys.GROUPS and type(part) is dict:
+                self._given[name] = defaults.Defaulted(part, lambda inner: self[f"{name}.{inner}"])
+            return self._given[name]
+        for source in (self._dotted(), defaults.of(self.algo)):
             for other in _spellings(name, source):
                 return source[other]
         if field := plain.CONFIGS[self.algo].model_fields.get(name):
             return field.get_default(call_default_factory=True)
-        if name not in KNOWN:
+        if not (name in KNOWN or unused_keys.why_no_effect(str(name))):
             raise KeyError(key)
         return None
 
     def __setitem__(self, key: str, value: Any) -> None:
         for other in _spellings(_name(key), self._given):
             del self._given[other]
+        for other in _spellings(_name(key), self._dotted()):  # Those inside a group.
+            group, _, inner = other.partition(".")
+            self._given[group] = {k: v for k, v in self._given[group].items() if k != inner}
         # These end in an underscore only because Python has a use for the words.
         self._given[key.rstrip("_") if key in ("lambda_", "input_") else key] = value
 
@@ -163,7 +204,7 @@ def _spellings(name: str, among: Iterable[str]) -> list[str]:
 
 def _copied(value: Any) -> Any:
     """Copies dicts and lists, but not what users keep in them."""
-    if type(value) is dict:
+    if type(value) in (dict, defaults.Defaulted):
         return {key: _copied(item) for key, item in value.items()}
     return list(value) if type(value) is list else value
 

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfrl.compat.rllib import keys, unused_keys
+from tfrl.compat.rllib.builder import BUILDERS
 from tfrl.compat.rllib.reading import GUIDE
-from tfrl.compat.rllib.translate import KNOWN, translate
+from tfrl.compat.rllib.translate import KNOWN, find_algorithm
 from tfrl.configs import plain
+from tfrl.configs.models import MODELS
 from tfrl.errors import ConfigError, suggest
 
 _TUNE_ONLY = "it needs Ray Tune: give the file's dict to `tune.run_experiments`"
@@ -26,15 +28,18 @@ _NO_EFFECT = {
     "resources_per_trial": "the run has this machine to itself",
     "pass_criteria": "only RLlib's own tests read it",
 }
+# With the algorithm and the model, the settings that the translation works others out from.
+_INPUTS = ("env", "num_workers", "num_envs_per_worker", "train_batch_size")
 _log = logging.getLogger("tfrl")
 
 
 def read(
-    values: dict[str, Any], source: object, algo: str | None = None
+    values: dict[str, Any], source: object, flags: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    """A file's contents as tfrl's settings, and the result keys to stop at. `algo` overrides.
+    """A file's contents as tfrl's settings, and the result keys to stop at.
 
-    One of tfrl's own files comes back as it is.
+    One of tfrl's own files comes back as it is. `flags` are the settings that the caller will
+    override, so that sizes are derived from those and not from the file's.
     """
     own = {key for cls in plain.CONFIGS.values() for key in cls.model_fields}
     named = {
@@ -49,7 +54,14 @@ def read(
         )
     if named or "run" in values:
         experiment = dict(next(iter(named.values()), values))
-    elif not {"algo", "format_version"} & set(values) and _has_rllib_key(values, own):
+        _log.info("%s is in RLlib's form, so what it leaves out takes RLlib's defaults.", source)
+    elif key := _rllib_key(values, own):
+        _log.warning(
+            "%s has RLlib's key `%s`, so it is read as RLlib's, and what it leaves out takes "
+            "RLlib's defaults. If it is meant for tfrl, add a line such as `algo: ppo`.",
+            source,
+            key,
+        )
         experiment = {"run": "PPO", "config": values}
     else:
         return values, {}
@@ -61,22 +73,33 @@ def read(
         config["keep_checkpoints"] = experiment.pop("keep_checkpoints_num")
     stop = _part(experiment, "stop", source)
     notices = [_other_key(key, value) for key, value in experiment.items()]
-    translation = translate(algo or run, config)
+    flags = flags or {}
+    algo, model = find_algorithm(flags.get("algo") or run), flags.get("model")
+    builder = BUILDERS[algo].from_dict(config)
+    builder.update_from_dict({key: flags[key] for key in _INPUTS if flags.get(key) is not None})
+    translation = builder.translate(
+        algo, model.get("name") if isinstance(model, Mapping) else model
+    )
     if translation.callbacks:
         raise ConfigError(
             f"`callbacks` need the Python interface, `tfrl.compat.rllib`: see {GUIDE}."
         )
     limits = _limits(stop, translation.values)
-    _log.info("%s is in RLlib's form, so what it leaves out takes RLlib's defaults.", source)
     for notice in filter(None, notices + translation.notices):
         _log.warning(notice)
     return translation.values, limits
 
 
-def _has_rllib_key(values: Mapping[str, Any], own: set[str]) -> bool:
+def _rllib_key(values: Mapping[str, Any], own: set[str]) -> str | None:
+    """The first key that only RLlib has, unless something shows that the file is tfrl's."""
     model = values.get("model")
-    names = [*values, *(f"model.{key}" for key in (model if isinstance(model, Mapping) else ()))]
-    return any(key not in own and (key in KNOWN or unused_keys.why_no_effect(key)) for key in names)
+    inner = model if isinstance(model, Mapping) else {}
+    if {"algo", "format_version"} & set(values) or isinstance(model, str) or "name" in inner:
+        return None
+    # A model's setting, such as `memory`, may only have lost its indent.
+    own = own.union(*(cls.model_fields for cls in MODELS.values()))
+    names = [key for key in map(str, values) if key not in own] + [f"model.{key}" for key in inner]
+    return next((key for key in names if key in KNOWN or unused_keys.why_no_effect(key)), None)
 
 
 def _part(experiment: dict[str, Any], key: str, source: object) -> dict[str, Any]:

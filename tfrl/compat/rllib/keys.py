@@ -100,6 +100,14 @@ CONVERTED = {
     "input input_config.paths": "`data`",
     "min_train_timesteps_per_iteration": "`updates_per_iteration`",
     "callbacks": "A wrapper around each environment",
+    "explore": "The default of `compute_single_action`. Training always explores",
+    "exploration_config.type": "Nothing, and it must be the algorithm's own: `EpsilonGreedy` for "
+    "DQN, `PerWorkerEpsilonGreedy` for Ape-X, or else `StochasticSampling`",
+}
+
+EXPLORATION = dict.fromkeys(ALGORITHMS.values(), "StochasticSampling") | {
+    "dqn": "EpsilonGreedy",
+    "apex": "PerWorkerEpsilonGreedy",
 }
 
 # Every RLlib algorithm takes these, so those that have no use for one report it and go on.

@@ -52,13 +52,17 @@ class Keys:
     def _add(self, name: str, key: str, value: Any) -> None:
         """A saved config holds several names for one thing: one left at its default gives way."""
         if name in self.spelling:
-            if _same(value, self.left[name]) or _same(value, self._defaults.get(name)):
+            if _same(value, self.left[name]):
+                return
+            if _same(value, self._defaults.get(name)):
+                self.report(key, f"`{self.spelling[name]}` names the same setting, and wins")
                 return
             if self.is_changed(name):
                 raise ConfigError(
                     f"`{self.spelling[name]}` is {self.left[name]!r} and `{key}` is {value!r}, but "
                     "they name one setting; keep one."
                 )
+            self.report(self.spelling[name], f"`{key}` names the same setting, and wins")
         self.left[name], self.spelling[name] = value, key
 
     def is_changed(self, name: str) -> bool:

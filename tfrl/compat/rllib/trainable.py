@@ -60,7 +60,7 @@ class Trainable(tune.Trainable):
         return self._built().train()
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        self._built().save(checkpoint_dir)
+        self._built().save_checkpoint(checkpoint_dir)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self.cleanup()

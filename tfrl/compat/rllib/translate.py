@@ -25,6 +25,7 @@ class Translation:
     notices: list[str]
     callbacks: type | None
     num_gpus: float  # What a Tune trial asks for.
+    explore: bool  # What `compute_single_action` does unless it is told.
 
     def config(self) -> Config:
         return plain.from_plain(self.values)
@@ -40,13 +41,17 @@ def find_algorithm(name: Any) -> str:
     return keys.ALGORITHMS[name.upper()]
 
 
-def translate(algorithm: str, config: Mapping[str, Any]) -> Translation:
+def translate(algorithm: str, config: Mapping[str, Any], model: Any = None) -> Translation:
+    """`model` is tfrl's name for a core that takes the place of the config's."""
     algo = find_algorithm(algorithm)
     given = Keys(config, keys.DEFAULTS[algo])
     values: Values = {"algo": algo}
     if "env" in given.left:
         values["env"] = translate_env(given.take("env"))
     values["model"] = model_keys.translate_model(given, [] if algo == "dt" else [256, 256])
+    if model is not None:
+        values = plain.override(values, "model.name", model)
+    explore = _exploration(given, algo)
     hooks = callbacks.find(given.take("callbacks"), given)
     num_gpus = _resources(given, values, bool(config.get("_fake_gpus")))
     for step in (_schedules, _filter, *_STEPS[algo]):
@@ -65,7 +70,18 @@ def translate(algorithm: str, config: Mapping[str, Any]) -> Translation:
             if name in KNOWN or any(name in c.model_fields for c in plain.CONFIGS.values()):
                 raise ConfigError(f"`{key}` is not a setting of {algo.upper()}; remove it.")
             raise ConfigError(f"Unknown RLlib key `{key}`. {suggest(key, KNOWN | set(fields))}")
-    return Translation(values, given.notices(), hooks, num_gpus)
+    return Translation(values, given.notices(), hooks, num_gpus, explore)
+
+
+def _exploration(given: Keys, algo: str) -> bool:
+    name, own = "exploration_config.type", keys.EXPLORATION[algo]
+    if (kind := given.take(name, own)) != own:
+        raise ConfigError(
+            f"`{name}` is {kind!r}, which is not supported: {algo.upper()} explores by {own}."
+        )
+    if not (explore := bool(given.take_flag("explore", True))):
+        given.report("explore", "training is unaffected; only `compute_single_action` is greedy")
+    return explore
 
 
 def _resources(given: Keys, values: Values, fake_gpus: bool) -> float:

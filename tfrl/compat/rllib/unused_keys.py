@@ -92,11 +92,6 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "use_gae use_critic": ((True,), "advantages always come from GAE; see `lambda`"),
     "vtrace": ((True,), "IMPALA always uses V-trace; A2C is the same without it"),
     "replay_proportion": ((0,), "IMPALA has no replay; `num_sgd_iter` reuses a batch"),
-    "explore": ((True,), "training explores; `compute_single_action(explore=False)` is greedy"),
-    "exploration_config.type": (
-        ("StochasticSampling", "EpsilonGreedy", "PerWorkerEpsilonGreedy"),
-        "policies explore by sampling, and Q-learning by epsilon",
-    ),
     "noisy parameter_noise soft_q": (_OFF, "Q-learning explores by epsilon"),
     "num_atoms": ((1,), "there is no distributional Q-learning"),
     "tau": ((1,), "the target network is copied whole; see `target_network_update_freq`"),

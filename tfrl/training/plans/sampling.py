@@ -27,13 +27,15 @@ class SamplingPlan(Plan):
         config, network = self.config, self.learner.network
         self.hosts = self._make_hosts()
         self.cleanup.callback(self.hosts.close)
+        job = type(self.learner).job if self.workers_have_job else None
+        first = state.get("incarnations", 0)
         self.workers = Pool(
             self.hosts,
             range(1, config.num_workers + 1) or [0],
             Worker,
-            (config, network.task, type(self.learner).job if self.workers_have_job else None),
+            (config, network.task, job, first),
             config,
-            first_incarnation=state.get("incarnations", 0),
+            first_incarnation=first,
         )
         self.cleanup.callback(self.workers.close)
         self.workers.restarts = state.get("restarts", 0)
