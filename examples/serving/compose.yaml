@@ -2,7 +2,7 @@
 #   docker compose -f examples/serving/compose.yaml up
 services:
   policy:
-    image: tensorflow/serving
+    image: tensorflow/serving:2.21.0
     command:
       - --model_config_file=/config/models.config
       - --enable_batching=true

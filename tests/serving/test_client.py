@@ -126,26 +126,59 @@ def test_an_episode_stays_on_its_version(start_server, exported, tmp_path, kind)
 
 @pytest.mark.slow
 def test_a_new_version_under_load_loses_no_request(start_server, exported, tmp_path):
-    export, base, done = exported("gtrxl"), tmp_path / "demo", threading.Event()
-    expected = models.episode(export.policy, export.config, 3)
+    old, new = exported("gtrxl"), exported("gtrxl", seed=1)
+    base, done, seen = tmp_path / "demo", threading.Event(), ([], [])
 
-    def play(url):
-        remote, last = tfrl.load_policy(url), False
+    def episode(policy, state=None):
+        for _ in range(10):
+            _, state = policy.act(OBS, state)
+        return state[: old.policy.description.state_size]
+
+    expected = {1: episode(old.policy), 2: episode(new.policy)}
+
+    def play(url, versions):
+        remote, last = tfrl.load_policy(f"{url}?retries=0"), False
         while not last:
-            last = done.is_set()
-            np.testing.assert_array_equal(models.episode(remote, export.config, 3), expected)
+            last, found = done.is_set(), episode(remote)
+            (version,) = (n for n, x in expected.items() if np.allclose(found, x, atol=1e-5))
+            versions.append(version)
 
-    add_version(export.path, base, 1)
+    add_version(old.path, base, 1)
     with start_server(base, num_versions=2) as host, ThreadPoolExecutor(2) as pool:
-        urls = [f"{url}?retries=0" for url in (host.rest_address, host.grpc_address)]
-        players = [pool.submit(play, url) for url in urls]
+        urls = host.rest_address, host.grpc_address
+        players = [pool.submit(play, *pair) for pair in zip(urls, seen, strict=True)]
         try:
-            add_version(export.path, base, 2)
+            wait_until(lambda: all(seen) or any(player.done() for player in players))
+            add_version(new.path, base, 2)
             wait_until(lambda: serves(host.rest_address) == 2)
         finally:
             done.set()
         for player in players:
             player.result()
+    for versions in seen:
+        assert (versions[0], versions[-1]) == (1, 2)
+        assert versions == sorted(versions)
+
+
+@pytest.mark.slow
+@both
+def test_a_number_given_to_other_weights_is_noticed(exported, tmp_path, kind):
+    new = exported("gtrxl", seed=1)
+    add_version(exported("gtrxl").path, tmp_path, 1)
+    with own_server(tmp_path, poll_s=1000) as host:
+        remote = tfrl.load_policy(getattr(host, kind))
+        _, state = remote.act(OBS)
+        shutil.rmtree(tmp_path / "1")
+        host.models.refresh()
+        add_version(new.path, tmp_path, 1)
+        host.models.refresh()
+
+        expected = new.policy.act(OBS, new.policy.act(OBS)[1])[1]
+        found = remote.act(OBS, remote.act(OBS)[1])[1]
+        np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-5)
+        for client in (remote, tfrl.load_policy(getattr(host, kind))):
+            with pytest.raises(tfrl.CheckpointError, match="now belongs to another model"):
+                client.act(OBS, state)
 
 
 @pytest.mark.slow

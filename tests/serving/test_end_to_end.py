@@ -1,5 +1,6 @@
 """From training to a client, through the binaries and the examples."""
 
+import dataclasses
 import json
 import os
 import re
@@ -8,12 +9,18 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import tfrl
 from tests.serving import models
 from tfrl import files
+from tfrl.policy.graph import describe
+from tfrl.policy.policy import Policy
+from tfrl.serving import layout
+from tfrl.training.evaluation import _is_same
+from tfrl.training.run import _exporter
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "serving"
@@ -95,3 +102,28 @@ def test_training_exports_as_it_goes(tmp_path):
 def test_export_every_s_is_honoured_or_refused(options, message):
     with pytest.raises(tfrl.ConfigError, match=message):
         tfrl.train(tfrl.PPOConfig(env=models.CART_POLE), stop_steps=1, **options)
+
+
+def test_training_outlives_a_directory_that_refuses_an_export(tmp_path, caplog):
+    algorithm = SimpleNamespace(export=lambda base: layout.require_room(base, "saved_model"))
+    export_if_due = _exporter(tmp_path, 1e-9)
+    export_if_due(algorithm)
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "model.onnx").touch()
+    export_if_due(algorithm)
+    assert re.search("holds onnx exports.*Training goes on", caplog.text)
+
+
+def test_an_export_keeps_the_settings_of_an_id_that_a_module_registers(exported):
+    export, settings = exported("gtrxl"), {"max_episode_steps": 3}
+
+    def described(env):
+        return describe(export.network, export.config.replace(env=env, env_config=settings))
+
+    assert described("not_imported:make").env is None
+    about = described("not_imported:Foo-v0")
+    assert (about.env, about.env_config) == ("Foo-v0", settings)
+    policy = Policy(dataclasses.replace(about, env=models.CART_POLE), export.policy.run)
+    assert tfrl.evaluate(policy, 1, env=f"tfrl:{models.CART_POLE}")["episode_len_mean"] == 3
+    assert _is_same("a:Foo-v0", "b:Foo-v0")
+    assert not _is_same("a:make", "b:make")

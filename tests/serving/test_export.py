@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import threading
@@ -8,14 +9,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 from tensorflow.core.protobuf import saved_model_pb2
 
 import tfrl
 from tests.serving import models
 from tfrl.configs.models import CustomConfig
 from tfrl.policy.graph import signatures
+from tfrl.policy.task import Task
 from tfrl.serving import layout, probes, runtimes
-from tfrl.serving.export import export_network
+from tfrl.serving.export import _window, export_network
 from tfrl.serving.saved_model import read_meta_graph
 
 slow = pytest.mark.slow
@@ -77,12 +80,19 @@ def test_a_saved_model_holds_only_what_a_server_can_run(exported, name):
     assert not [node.name for node in nodes if node.device]
     words = ("PyFunc", "Cudnn", "Xla", "Random", "Rng", "Assign")
     assert not [node.op for node in nodes if any(word in node.op for word in words)]
-    stored = tf.train.list_variables(str(export.path / "variables" / "variables"))
-    assert sum(np.prod(shape) for _, shape in stored) <= export.network.count_params()
     for name in (*probes.SIGNATURES, "describe"):
         signature = meta.signature_def[name]
         for info in (*signature.inputs.values(), *signature.outputs.values()):
             assert info.tensor_shape.dim[0].size == -1
+
+
+@slow
+def test_an_export_leaves_the_optimizer_out(tmp_path):
+    config = tfrl.A2CConfig(env="CartPole-v1", seed=0, xla=False, min_iter_time_s=0)
+    with config.build() as algo:
+        algo.train()
+        stored = tf.train.list_variables(str(algo.export(tmp_path) / "variables" / "variables"))
+        assert 0 < sum(np.prod(shape) for _, shape in stored) <= algo.network.count_params()
 
 
 def test_tensorflow_alone_loads_an_export_and_learns_its_contract(exported):
@@ -211,6 +221,63 @@ def test_a_model_that_would_not_serve_rightly_is_not_published(tmp_path, flaw, m
     assert not list(tmp_path.iterdir())
 
 
+class Varied(Odd):
+    """A core whose operations take text, or are stateful, and are harmless."""
+
+    def call(self, inputs, is_first, state):
+        x = tf.debugging.assert_all_finite(inputs[-1], "x")
+        tf.debugging.assert_less(x, 1e9, "too large")
+        tf.debugging.assert_near(x, x)
+        tf.debugging.assert_shapes([(x, ["B", 2]), (state, ["B", 1])])
+        columns = tf.transpose(x)
+        columns = tf.tensor_scatter_nd_update(columns, [[0]], tf.gather_nd(columns, [[1]]))
+        image = tf.image.resize(tf.einsum("ib,bj->bij", columns, x)[..., None], [4, 4], "lanczos3")
+        image = tf.nn.conv2d(image, tf.ones([2, 2, 1, 1]), 1, "SAME")
+        image = tf.nn.depthwise_conv2d(image, tf.ones([2, 2, 1, 1]), [1] * 4, "VALID")
+        return inputs, tf.reduce_mean(tf.nn.max_pool2d(image, 2, 1, "VALID"), [1, 2])
+
+
+@slow
+def test_ordinary_operations_are_exported(tmp_path):
+    model = CustomConfig(name=Varied, kwargs={"flaw": None}, hidden=[], use_prev_action=False)
+    config = tfrl.PPOConfig(env=models.CART_POLE, model=model, normalize_observations=False)
+    meta = read_meta_graph(export_network(models.random_network(config), config, tmp_path))
+    ops = {node.op for f in meta.graph_def.library.function for node in f.node_def}
+    assert {"GatherNd", "TensorScatterUpdate", "ScaleAndTranslate", "Assert", "Einsum"} <= ops
+
+
+@pytest.mark.parametrize("middle", [0, 1])
+def test_the_check_measures_actions_against_their_range(exported, middle):
+    about = exported("gtrxl").policy.description
+    task = Task(about.task.obs.space, spaces.Box(middle - 4e-4, middle + 4e-4, (2,)))
+    about = dataclasses.replace(about, task=task)
+
+    def acting(sign):
+        return lambda _, inputs: {
+            "action": np.float32(middle + sign * 4e-4 * np.tanh(inputs["obs"])),
+            "next_state": np.zeros_like(inputs["state"]),
+        }
+
+    assert probes.difference(about, acting(1), acting(1 + 1e-5)) is None
+    assert "`action`" in probes.difference(about, acting(1), acting(-1))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        tfrl.PPOConfig(model=tfrl.GTrXLConfig(memory=200)),
+        tfrl.DTConfig(max_seq_len=200, horizon=300),
+    ],
+)
+def test_the_check_outlasts_a_long_window(exported, config):
+    def counting(limit):
+        return lambda _, inputs: {"next_state": np.nan_to_num(inputs["state"] + 1).clip(0, limit)}
+
+    arguments = exported("gtrxl").policy.description, counting(200), counting(201)
+    assert probes.difference(*arguments) is None
+    assert "`next_state`" in probes.difference(*arguments, _window(config))
+
+
 def test_the_check_notices_wrong_actions(exported):
     policy = exported("gtrxl").policy
 
@@ -266,7 +333,16 @@ def test_a_damaged_export_is_named(exported, tmp_path, format, file, damage, che
 def test_a_description_that_does_not_fit_is_refused(exported, tmp_path, change, message):
     file = shutil.copytree(exported("gtrxl").path, tmp_path / "1") / layout.DESCRIPTION
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    (tmp_path / "1" / layout.CHECKSUMS).unlink()
     with pytest.raises(tfrl.CheckpointError, match=message):
+        tfrl.load_policy(tmp_path)
+
+
+@pytest.mark.parametrize("name", [layout.DESCRIPTION, layout.WARM_UP])
+def test_checksums_cover_the_extra_assets(exported, tmp_path, name):
+    file = shutil.copytree(exported("gtrxl").path, tmp_path / "1") / name
+    file.write_bytes(file.read_bytes() + b" ")
+    with pytest.raises(tfrl.CheckpointError, match=f"{name} does not match its checksum"):
         tfrl.load_policy(tmp_path)
 
 

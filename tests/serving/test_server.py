@@ -227,5 +227,8 @@ def test_a_half_copied_version_waits_and_a_deleted_one_goes(exported, tmp_path):
         assert call(f"{host.rest_address}/metadata")[1]["model_spec"]["version"] == "1"
         shutil.copytree(source / "variables", tmp_path / "2" / "variables")
         assert states() == [("2", "AVAILABLE")]
+        (tmp_path / "2" / "saved_model.pb").write_bytes(b"")  # As `cp -r` over it begins.
+        (tmp_path / "2" / ".vanished").symlink_to("nothing")
+        assert states() == [("2", "AVAILABLE")]
         shutil.rmtree(tmp_path / "2")
         assert states() == [("1", "AVAILABLE")]

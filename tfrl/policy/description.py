@@ -23,6 +23,7 @@ class Description:
     algo: str
     env: str | None = None  # A Gymnasium id, never anything to import.
     env_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    weights_digest: str | None = None  # Tells apart exports that were given the same number.
 
     def to_text(self) -> str:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -54,6 +55,7 @@ class Description:
                 algo=values["algo"],
                 env=values["env"] and str(values["env"]),
                 env_config=dict(values["env_config"]),
+                weights_digest=values.get("weights_digest"),
             )
         except CheckpointError:
             raise

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -104,12 +105,13 @@ def describe(network: Network, config: Config) -> Description:
 
 def _environment(config: Config) -> dict[str, Any]:
     """The environment, where naming it takes no import and JSON keeps its settings exactly."""
-    name = config.env.rpartition(":")[2] if isinstance(config.env, str) else None
+    name = config.env.rpartition(":")[2] if isinstance(config.env, str) else ""
     try:
         exact = json.loads(json.dumps(config.env_config, allow_nan=False)) == config.env_config
     except (TypeError, ValueError):
         exact = False
-    known = exact and name in gymnasium.registry
+    # Exporting a run does not import the module that registers its id.
+    known = exact and (name in gymnasium.registry or re.fullmatch(r".+-v\d+", name))
     return {"env": name, "env_config": config.env_config} if known else {}
 
 

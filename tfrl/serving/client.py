@@ -2,6 +2,7 @@
 
 import functools
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,10 @@ from tfrl.policy.policy import Policy
 from tfrl.serving.address import Address
 from tfrl.serving.transports import Arrays, CallError, Grpc, Rest
 
-# The version rides at the end of the state, so it survives however the state is stored. It is a
-# 64-bit number, in parts small enough for float32.
-_SHIFTS = (48, 32, 16, 0)
+# A tag rides at the end of the state, so it survives however the state is stored: the version's
+# 64 bits and its mark's 32, in parts small enough for float32. The mark is a checksum of the
+# description, which differs if the version's number has been given to other weights.
+_SHIFTS = (80, 64, 48, 32, 16, 0)
 
 
 class NotServedError(CheckpointError):
@@ -35,11 +37,14 @@ class Server:
     def predict(self, version: int, signature: str, inputs: Arrays) -> Arrays:
         return self._call(functools.partial(self._transport.predict, version, signature, inputs))
 
-    def policy(self, version: int) -> Policy:
-        """A policy that calls this version and no other."""
+    def describe(self, version: int) -> bytes:
         outputs = self.predict(version, "describe", {"request": np.ones(1, bool)})
-        texts = np.ravel(outputs.get("description", ()))
-        about = Description.from_text(texts[0] if texts.size else "", self.address)
+        text = next(iter(np.ravel(outputs.get("description", ()))), b"")
+        return bytes(text) if isinstance(text, bytes) else str(text).encode(errors="replace")
+
+    def policy(self, version: int, text: bytes) -> Policy:
+        """A policy that calls this version, whose description is `text`, and no other."""
+        about = Description.from_text(text, self.address)
         return Policy(about, functools.partial(self.predict, version))
 
     def _call(self, attempt: Callable[[float], Any]) -> Any:
@@ -72,16 +77,17 @@ class RemotePolicy(Policy):
 
     def __init__(self, address: Address) -> None:
         self._server = Server(address)
-        self._at = functools.lru_cache(64)(self._server.policy)
-        first = self._on_current(self._at)
+        self._policy = functools.lru_cache(64)(self._server.policy)
+        self._known: dict[int, tuple[int, bytes]] = {}  # Each version's last mark and description.
+        _, first = self._on_current(self._at)
         super().__init__(first.description, first.run)
 
     def act(self, obs: Any, state: Any = None, **options: Any) -> tuple[Any, np.ndarray]:
         if state is None:
-            return self._on_current(lambda version: self._act(version, obs, None, options))
-        version, state = self._split(state)
+            return self._on_current(lambda version: self._act(version, None, obs, None, options))
+        version, mark, state = self._split(state)
         try:
-            return self._act(version, obs, state, options)
+            return self._act(version, mark, obs, state, options)
         except NotServedError as error:
             raise CheckpointError(
                 f"This episode began on version {version}, which is gone from the server, and its "
@@ -96,19 +102,31 @@ class RemotePolicy(Policy):
         except NotServedError:  # Replaced between the two calls, before any episode was on it.
             return use(self._server.version())
 
-    def _act(self, version: int, obs: Any, state: Any, options: Any) -> tuple[Any, np.ndarray]:
-        policy = self._at(version)
+    def _at(self, version: int, mark: int | None = None) -> tuple[int, Policy]:
+        """Asks the server unless `mark` is the one last seen, so at each episode's start."""
+        known = self._known.get(version)
+        if known is None or known[0] != mark:
+            text = self._server.describe(version)
+            known = self._known[version] = zlib.crc32(text), text
+        if mark not in (None, known[0]):
+            raise NotServedError("Its number now belongs to another model.")
+        return known[0], self._policy(version, known[1])
+
+    def _act(
+        self, version: int, mark: int | None, obs: Any, state: Any, options: Any
+    ) -> tuple[Any, np.ndarray]:
+        mark, policy = self._at(version, mark)
         policy._random = self._random
         action, state = policy.act(obs, state, **options)
-        tag = [version >> shift & 0xFFFF for shift in _SHIFTS]
+        tag = [(version << 32 | mark) >> shift & 0xFFFF for shift in _SHIFTS]
         return action, np.concatenate([state, tag], dtype=np.float32)
 
-    def _split(self, state: Any) -> tuple[int, np.ndarray]:
+    def _split(self, state: Any) -> tuple[int, int, np.ndarray]:
         try:
             state = np.asarray(state, np.float32)
             parts = state[-len(_SHIFTS) :].tolist()
             valid = all(x.is_integer() and 0 <= x <= 0xFFFF for x in parts) and parts[0] < 0x8000
-            version = sum(int(x) << shift for x, shift in zip(parts, _SHIFTS, strict=True))
+            tag = sum(int(x) << shift for x, shift in zip(parts, _SHIFTS, strict=True))
         except (ValueError, TypeError, IndexError, AttributeError, OverflowError):
             valid = False
         if not valid:
@@ -116,8 +134,9 @@ class RemotePolicy(Policy):
                 "`state` does not end in a model's version. Pass what this policy's last `act` "
                 "returned, or None to start an episode."
             )
+        version, mark = divmod(tag, 2**32)
         if (pinned := self._server.address.version) not in (None, version):
             raise DataError(
                 f"`state` is from version {version}, but this policy is version {pinned}."
             )
-        return version, state[: -len(_SHIFTS)]
+        return version, mark, state[: -len(_SHIFTS)]

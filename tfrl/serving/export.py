@@ -1,6 +1,8 @@
 """Writes a network as a SavedModel, LiteRT or ONNX, checks the result, and publishes it."""
 
 import contextlib
+import dataclasses
+import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,8 @@ import tensorflow as tf
 
 from tfrl import files
 from tfrl.configs.common import Config
+from tfrl.configs.models import GTrXLConfig
+from tfrl.configs.offline import DTConfig
 from tfrl.errors import CheckpointError, ConfigError, import_extra
 from tfrl.policy.description import Description
 from tfrl.policy.graph import live_policy, signatures
@@ -27,17 +31,31 @@ def export_network(
     base = Path(export_dir).expanduser()
     layout.require_room(base, format)
     live = live_policy(network, config.replace(xla=False))  # A few steps would not repay XLA.
-    about = live.description
+    about = dataclasses.replace(live.description, weights_digest=_digest(network))
     with files.writing(f"the export {base}"), layout.drafting(base) as draft:
         with _explaining(format):
             _WRITERS[format](network, about, draft)
-            layout.seal(draft, about)
             if format == "saved_model":
                 _write_warm_up(about, draft)
-            problem = probes.difference(about, live.run, runtimes.load(draft).run)
+            layout.seal(draft, about)
+            problem = probes.difference(about, live.run, runtimes.load(draft).run, _window(config))
         if problem:
             raise CheckpointError(f"Nothing was exported to {base}: {problem}.")
         return layout.publish(draft, base)
+
+
+def _digest(network: Network) -> str:
+    digest = hashlib.sha256()
+    for variable in network.weights:
+        digest.update(variable.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _window(config: Config) -> int:
+    """How many steps fill the state, where it keeps a fixed number of them."""
+    if isinstance(config, DTConfig):
+        return config.max_seq_len
+    return config.model.memory if isinstance(config.model, GTrXLConfig) else 0
 
 
 @contextlib.contextmanager
@@ -82,6 +100,7 @@ def _write_warm_up(about: Description, draft: Path) -> None:
     rng = np.random.default_rng(0)
     requests = {name: probes.first_step(about, name, 1, rng) for name in probes.SIGNATURES}
     requests["describe"] = {"request": np.ones(1, bool)}
+    (draft / layout.WARM_UP).parent.mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(draft / layout.WARM_UP)) as writer:
         for name, inputs in requests.items():
             request = wire.predict_request({"signature_name": name}, inputs)

@@ -58,10 +58,10 @@ def drafting(base: Path) -> Iterator[Path]:
 
 
 def seal(draft: Path, description: Description) -> None:
-    """Adds the description, and checksums of the model's files as `sha256sum` writes them."""
-    lines = [f"{_digest(draft / name)}  {name}\n" for name in _model_files(draft)]
+    """Adds the description, and then checksums of every file as `sha256sum` writes them."""
     (draft / DESCRIPTION).parent.mkdir(exist_ok=True)
     (draft / DESCRIPTION).write_text(description.to_text(), encoding="utf-8")
+    lines = [f"{_digest(draft / name)}  {name}\n" for name in _files(draft)]
     (draft / CHECKSUMS).write_text("".join(lines), encoding="utf-8")
 
 
@@ -92,7 +92,7 @@ def read(version: Path) -> Description:
         raise CheckpointError(f"{version} is not a tfrl export: it has no {DESCRIPTION}.")
     with reading(version):
         description = Description.from_text((version / DESCRIPTION).read_bytes(), version)
-        present = _model_files(version)
+        present = _files(version)
         listed = (version / CHECKSUMS).read_text("utf-8") if (version / CHECKSUMS).exists() else ""
         for digest, name in (line.split(maxsplit=1) for line in listed.splitlines() if line):
             if name not in present:
@@ -116,7 +116,7 @@ def reading(version: Path) -> Iterator[None]:
         raise CheckpointError(f"The export {version} is damaged: {reason}") from None
 
 
-def _model_files(version: Path) -> list[str]:
+def _files(version: Path) -> list[str]:
     found = (path for path in version.rglob("*") if path.is_file())
     return sorted(path.relative_to(version).as_posix() for path in found)
 

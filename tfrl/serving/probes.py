@@ -1,6 +1,6 @@
 """Made-up requests for any policy, and a comparison of two runtimes on them. NumPy only."""
 
-from collections.abc import Mapping
+import collections
 
 import numpy as np
 
@@ -14,7 +14,9 @@ Arrays = dict[str, np.ndarray]
 
 _ROWS, _STEPS = 4, 64
 _TOLERANCE = 1e-3
-_TIES = 0.02  # The share of steps at which rounding may tip a choice between near-equal actions.
+_ROUNDING = 4 * np.finfo(np.float32).eps
+_TIES = 5  # The steps at which rounding may tip a choice between near-equal actions or cells.
+_PAST_WINDOW = 8  # More than `_TIES`, so that a fault of a full window cannot pass for ties.
 
 
 def first_step(about: Description, signature: str, rows: int, rng: np.random.Generator) -> Arrays:
@@ -33,37 +35,50 @@ def first_step(about: Description, signature: str, rows: int, rng: np.random.Gen
     return inputs
 
 
-def difference(about: Description, expected: Run, actual: Run) -> str | None:
-    """Plays overlapping episodes through every signature, and says where `actual` departs."""
-    rng = np.random.default_rng(0)
-    exact = {field.name for field in about.task.action.fields if field.is_discrete}
+def difference(about: Description, expected: Run, actual: Run, window: int = 0) -> str | None:
+    """Plays overlapping episodes through every signature, and says where `actual` departs.
+
+    Both take each step from the same state. The longest episode outlasts a memory of `window`.
+    """
+    rng, steps = np.random.default_rng(0), max(_STEPS, window + _PAST_WINDOW)
+    actions = {field.name: field for field in about.task.action.fields}
     for signature in SIGNATURES:
         state = np.zeros((_ROWS, about.state_size), np.float32)
-        wanted, found = [], []
-        for step in range(_STEPS):
+        largest: Arrays = {}  # Of each number so far: all of a long window's states would not fit.
+        wrong = collections.Counter[str]()
+        for step in range(steps):
             inputs = first_step(about, signature, _ROWS, rng)
             # Row 0 plays one long episode, and the others ever shorter ones.
-            inputs["is_first"] = step % (_STEPS >> np.arange(_ROWS)) == 0
+            inputs["is_first"] = step % (steps >> np.arange(_ROWS)) == 0
             inputs["state"] = np.where(inputs["is_first"][:, None], np.float32("nan"), state)
-            wanted.append(expected(signature, inputs))
-            found.append(actual(signature, inputs))
-            state = wanted[-1]["next_state"]
-        for name in wanted[0]:
-            ours, theirs = _joined(wanted, name), _joined(found, name)
-            if not np.isfinite(ours).all():
-                return f"the policy's own `{name}` is not finite"
-            slack = 0 if name in exact else _TOLERANCE * np.abs(ours).max(0).clip(1)
-            wrong = ~(np.abs(ours - theirs) <= slack).all(1)
-            if wrong.mean() > _TIES or not np.isfinite(theirs).all():
+            wanted, found = expected(signature, inputs), actual(signature, inputs)
+            state = wanted["next_state"]
+            for name in wanted:
+                ours, theirs = (x[name].reshape(_ROWS, -1).astype(float) for x in (wanted, found))
+                if not np.isfinite(ours).all():
+                    return f"the policy's own `{name}` is not finite"
+                if not np.isfinite(theirs).all():
+                    return f"`{name}` of `{signature}` is not finite, unlike the live policy's"
+                largest[name] = np.maximum(largest.get(name, 0), np.abs(ours).max(0))
+                slack = _slack(largest[name], actions.get(name))
+                wrong[name] += (np.abs(ours - theirs) > slack).any(1).sum()
+        for name, count in wrong.items():
+            if count > _TIES:
                 return (
-                    f"`{name}` of `{signature}` differs from the live policy's at {wrong.sum()} "
-                    f"of {len(wrong)} steps"
+                    f"`{name}` of `{signature}` differs from the live policy's at {count} "
+                    f"of {steps * _ROWS} steps"
                 )
     return None
 
 
-def _joined(outputs: list[Mapping[str, np.ndarray]], name: str) -> np.ndarray:
-    return np.concatenate([x[name].reshape(_ROWS, -1) for x in outputs], dtype=np.float64)
+def _slack(largest: np.ndarray, action: Field | None) -> np.ndarray | float:
+    """How far each number may be off. An action's scale is at most half of its range."""
+    if action is None:
+        return _TOLERANCE * largest.clip(1)
+    if action.is_discrete:
+        return 0.0
+    half = np.ravel(action.space.high / 2 - action.space.low / 2)
+    return _TOLERANCE * np.minimum(largest.clip(1), half) + _ROUNDING * largest
 
 
 def _values(field: Field, rows: int, rng: np.random.Generator) -> np.ndarray:

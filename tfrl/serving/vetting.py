@@ -14,7 +14,12 @@ import tensorflow as tf
 _HARMLESS = {
     *("VarHandleOp", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
     *("PartitionedCall", "StatefulPartitionedCall", "If", "While", "Case"),
-    *("Einsum", "Assert", "CheckNumerics", "PreventGradient"),
+    *("Assert", "CheckNumerics", "CheckNumericsV2", "PreventGradient"),
+}
+# Attributes that TensorFlow declares as free text, but that only choose a way to compute.
+_CHOICES = {
+    *("bad_indices_policy", "equation", "set_operation", "row_partition_types"),
+    *("kernel_type", "interpolation", "fill_mode", "noise", "src_format", "dst_format"),
 }
 _RESTORING = {"RestoreV2", "AssignVariableOp"}
 # In every SavedModel, for saving it again. They are dropped, never run.
@@ -104,10 +109,11 @@ def _is_harmless(op: str) -> bool:
         definition = tf.Graph().op_def_for_type(op)
     except (tf.errors.NotFoundError, RuntimeError):  # This TensorFlow has no such operation.
         return False
+    texts = {a.name for a in definition.attr if "string" in a.type and not a.allowed_values.list.s}
     return not (
         definition.is_stateful
         or any(arg.type == tf.string.as_datatype_enum for arg in definition.input_arg)
-        or any("string" in a.type and not a.HasField("allowed_values") for a in definition.attr)
+        or texts - _CHOICES
     )
 
 

@@ -122,8 +122,8 @@ def open_policy(
         own = policy.trained_in
     if env is None and own[0] is None:
         raise ConfigError("This policy does not say which environment it is for: give --env.")
-    if env is None or env == own[0]:
-        env, env_config = own[0], {**own[1], **(env_config or {})}
+    if env is None or _is_same(env, own[0]):
+        env, env_config = own[0] if env is None else env, {**own[1], **(env_config or {})}
     plain.refuse_unsaved({"env": env, "env_config": env_config})
     maker = find_env(env)
     instance = make_env(maker, EnvContext(drawing(maker, env_config) if draws else env_config))
@@ -140,3 +140,12 @@ def open_policy(
         close_env(instance)
         raise
     return policy, instance
+
+
+def _is_same(env: Any, own: Any) -> bool:
+    """`module:Foo-v0` is `Foo-v0`, whatever registers it, but `a:make` is not `b:make`."""
+    if not (isinstance(env, str) and isinstance(own, str)):
+        return bool(env == own)
+    (module, _, name), (own_module, _, own_name) = env.rpartition(":"), own.rpartition(":")
+    rivals = module and own_module and module != own_module and name.replace(".", "").isidentifier()
+    return name == own_name and not rivals

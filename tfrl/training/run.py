@@ -13,7 +13,7 @@ import numpy as np
 
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
-from tfrl.errors import CheckpointError, ConfigError
+from tfrl.errors import ConfigError, Error
 from tfrl.serving import layout
 from tfrl.training import checkpoint, setup
 from tfrl.training.run_directory import CONFIG, RunDirectory
@@ -139,7 +139,7 @@ def _exporter(export_dir: Any, every_s: Any) -> Callable[["Algorithm"], None]:
             due = None
             try:
                 _log.info("Exported %s", algorithm.export(export_dir))
-            except CheckpointError as error:  # Not worth a run: the next export may succeed.
+            except Error as error:  # Not worth a run: the next export may succeed.
                 _log.warning("%s Training goes on.", error)
         due = due or time.monotonic() + (every_s or math.inf)
 

@@ -69,7 +69,7 @@ class Signature:
 
 @dataclasses.dataclass(frozen=True)
 class _Version:
-    stamp: object  # Changes when its files do.
+    stamp: object  # Changes when its files do: one that did not load is then tried again.
     signatures: dict[str, Signature]  # Empty if it did not load.
     metadata: Any = None
     error: str = ""
@@ -90,7 +90,10 @@ class Models:
                 break
             if (number := int(path.name)) >= 2**63:  # Too large for the protocol.
                 continue
-            with contextlib.suppress(FileNotFoundError):  # Being deleted.
+            if number in before and not before[number].error:  # It no longer needs its files.
+                after[number] = before[number]
+                continue
+            with contextlib.suppress(FileNotFoundError):  # Being copied or deleted.
                 stamp = sorted((p, (s := p.stat()).st_size, s.st_mtime_ns) for p in path.rglob("*"))
                 known = number in before and before[number].stamp == stamp
                 after[number] = before[number] if known else self._load(path, stamp)
