@@ -81,12 +81,13 @@ def faulty_old_env(config):
 
     class Faulty(gym.Env):
         observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+        bad_indices = config["bad_indices"]
 
         def reset(self):
             return np.zeros(1, np.float32)
 
         def step(self, action):
-            if config.worker_index in config["bad_indices"]:
+            if config.worker_index in self.bad_indices:
                 raise ValueError("the simulator broke")
             return np.ones(1, np.float32), 1.0, bool(action), {}
 
@@ -117,9 +118,7 @@ def test_training_outlives_one_failing_worker_and_not_both(tune, case):
     config |= {"env_config": {"bad_indices": [1]}}
     with rllib.get_agent_class(case.split()[0])(config=config, env="faulty") as algo:
         assert algo.train()["num_healthy_workers"] == 1
-    config |= {"env_config": {"bad_indices": [1, 2]}}
-    with (
-        rllib.get_agent_class(case.split()[0])(config=config, env="faulty") as algo,
-        pytest.raises(tfrl.WorkerError, match="the simulator broke"),
-    ):
-        algo.train()
+        algo.foreach_env(lambda env: env.bad_indices.append(2))
+        with pytest.raises(tfrl.WorkerError, match="the simulator broke"):
+            for _ in range(20):  # Samples that were under way may still arrive.
+                algo.train()

@@ -62,6 +62,7 @@ def test_what_is_left_out_takes_rllibs_default():
             {"evaluation_env_config": {"a": 1}},
         ),
         ("PPO", {"worker_timeout_s": 5}, {"worker_timeout_s": 5}),
+        ("A2C", {"model": {"use_lstm": True}}, {"batch_columns": 16}),
         ("A2C", {"grad_clip": None}, {"grad_clip": None}),
         ("A3C", {"optimizer": {"grads_per_step": 1}}, {"grads_per_step": 1, "batch_rows": 10}),
         ("IMPALA", {"vtrace_clip_rho_threshold": 2}, {"clip_rho": 2}),

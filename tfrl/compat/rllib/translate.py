@@ -157,10 +157,14 @@ def _round_columns(given: Keys, values: Values, together: bool) -> int:
 def _batches(given: Keys, values: Values) -> None:
     """A batch holds at least one round of sampling, as RLlib's does."""
     columns = _round_columns(given, values, together=values["algo"] not in ("a3c", "impala"))
+    is_chosen = given.is_changed("train_batch_size")
     batch = given.take_number("train_batch_size", 1)
     theirs, ours = _fragment_lengths(given, values, auto=max(math.ceil(batch / columns), 1))
+    has_memory = values["model"]["name"] != "mlp"
+    if has_memory and values["algo"] == "a2c" and not is_chosen:
+        batch = 16 * ours  # RLlib's 32 steps are hardly one sequence. tfrl's A2C also takes 16.
     values["train_batch_size"] = batch and max(batch, columns * ours)
-    is_cut = values["model"]["name"] != "mlp" and 0 < columns * ours < batch
+    is_cut = has_memory and 0 < columns * ours < batch
     if is_cut and values["algo"] in ("pg", "a2c", "ppo"):
         values["train_batch_size"] = math.ceil(batch / (columns * ours)) * columns * ours
         learner = f"tfrl.compat.rllib.learners:Joined{values['algo'].upper()}"
