@@ -9,6 +9,7 @@ from tfrl import ConfigError, DataError
 from tfrl.data import fitting
 from tfrl.data.episodes import Episodes
 from tfrl.data.summary import describe, summarize
+from tfrl.policy.task import Task
 from tfrl.spaces import Layout
 
 
@@ -179,3 +180,87 @@ def test_the_description_has_a_histogram_of_every_return():
     assert sum(int(line.split()[3]) for line in text.splitlines() if "#" in line) == 20
     assert "#" in describe(counting(2, episode_length=2))
     assert "No episode is finished" in describe(counting(2))
+
+
+def test_actions_said_to_be_in_unit_range_must_be_so_unless_clipped():
+    layout, stored = Layout(spaces.Box(-2, 2, (1,)), "action"), np.array([[1.005], [-2], [1.5]])
+    with pytest.raises(DataError, match=r"row 1.*-2.*lies in \[-1, 1\].*clip_actions"):
+        fitting.bound_actions(stored, layout, "a", normalized=True, clip=False)
+    clipped = fitting.bound_actions(stored, layout, "a", normalized=True, clip=True)
+    assert clipped.tolist() == [[2], [-2], [2]]
+
+
+def test_ids_that_come_back_in_a_later_file_are_joined_aloud(tmp_path, caplog):
+    logs = [{"eps_id": [0, 1], "dones": [done, done]} for done in (0, 1)]
+    load(tmp_path, *[log | {"t": [t, t]} for t, log in enumerate(logs)])
+    assert not caplog.text
+    assert load(tmp_path, *logs)[0] == [[0, 2], [1, 3]]
+    assert "one episode or two" in caplog.text
+
+
+def test_a_file_with_no_true_flag_may_stop_within_an_episode(tmp_path):
+    logs = {"eps_id": [1, 1], "dones": [0, 0]}, {"eps_id": [2], "dones": [1]}
+    assert load(tmp_path, *logs) == ([[0, 1], [2]], [False, True])
+
+
+@pytest.mark.parametrize(
+    ("flags", "terminated"),
+    [(["done"], [1]), (["terminated"], [1, 4]), (["done", "terminated"], [1, 4])],
+)
+def test_a_bare_done_at_episode_length_is_a_time_limit(flags, terminated, tmp_path):
+    steps = dict.fromkeys(["obs", "actions", "rewards"], np.zeros(5))
+    np.savez(tmp_path / "a.npz", **steps, **dict.fromkeys(flags, np.array([0, 1, 0, 0, 1])))
+    episodes = Episodes.load(tmp_path, episode_length=3)
+    assert np.flatnonzero(episodes.terminated).tolist() == terminated
+    assert np.flatnonzero(episodes.terminated ^ episodes.truncated).tolist() == [1, 4]
+    assert Episodes.load(tmp_path).terminated.sum() == 2
+
+
+def test_an_inferred_box_is_no_wider_than_the_true_one():
+    low = np.array([-0.75, -np.pi, 0, 0, 0, 0, 0.3, -2])
+    high = np.array([0.75, np.pi, 2 * np.pi, 255, 4095, 0, 0.3, 2])
+    actions = np.array([low, high])
+    actions[:, -1] = -1.9993, 1.995
+    episodes = Episodes.from_arrays([[0.5]] * 2, actions, [0, 0])
+    space = episodes.action_space
+    np.testing.assert_array_equal([space.low, space.high], np.float32([low, high]))
+    true = Task(episodes.observation_space, spaces.Box(low, high, dtype=np.float64))
+    Task(episodes.observation_space, space).require_match(true, "it", narrower=True)
+
+
+@pytest.mark.parametrize(
+    ("mask", "actions", "space"),
+    [
+        (np.ones((2, 4)), [0, 1], spaces.Discrete(4)),
+        (np.ones((2, 4)), {"a": [0, 1]}, spaces.Dict(a=spaces.Discrete(4))),
+        (np.ones((2, 2, 3)), [[0, 1], [1, 0]], spaces.MultiDiscrete([3, 3])),
+        ((np.ones((2, 3)), np.ones((2, 4))), [[0, 1], [1, 0]], spaces.MultiDiscrete([3, 4])),
+    ],
+)
+def test_a_mask_counts_the_choices_that_were_never_taken(mask, actions, space):
+    episodes = Episodes.from_arrays({"x": [0.5, 1], "action_mask": mask}, actions, [0, 0])
+    assert episodes.action_space == space
+
+
+def test_saving_keeps_whether_the_action_space_was_inferred(tmp_path):
+    def saved(name, reach, **given):
+        actions = {"push": [-reach, reach], "keys": np.eye(2, dtype=bool)}
+        before = Episodes.from_arrays([[0.5]] * 2, actions, [0, 0], [0, 1], **given)
+        before.save(tmp_path / name)
+        after = Episodes.load(tmp_path / name)
+        assert after.action_space == before.action_space
+        return after
+
+    narrow, wide = saved("a", 0.25), saved("b", 0.75)
+    assert narrow.inferred
+    assert Episodes.load(tmp_path).action_space == wide.action_space
+    assert not saved("c", 0.25, action_space=wide.action_space).inferred
+
+
+def test_named_columns_match_keys_whatever_their_case_and_punctuation(tmp_path):
+    path, box = tmp_path / "a.csv", spaces.Box(-9, 9, ())
+    path.write_text("obs_Speed,obs_max_gap,action,reward\n1,2,0,1\n")
+    obs = Episodes.load(path, observation_space=spaces.Dict(Speed=box, maxGap=box)).observations
+    assert {key: x.tolist() for key, x in obs.items()} == {"Speed": [1], "maxGap": [2]}
+    with pytest.raises(DataError, match="does not fit"):
+        Episodes.load(path, observation_space=spaces.Dict(Speed=box, speed=box))

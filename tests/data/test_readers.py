@@ -22,8 +22,10 @@ from tests.data.files import STEPS, WRITERS, assert_is_steps
 from tfrl import DataError, Error
 from tfrl.data import limits
 from tfrl.data.episodes import Episodes
+from tfrl.data.fitting import bound_actions
 from tfrl.data.readers import minari_sets
 from tfrl.data.summary import summarize
+from tfrl.spaces import Layout
 
 CSV = files.csv_text(STEPS)
 JSON = "".join(json.dumps(row) + "\n" for row in files.rows(STEPS))
@@ -60,6 +62,13 @@ def test_real_files_have_their_published_counts(name, episodes, steps, returns):
     assert facts["unfinished_steps"] == (0 if episodes else steps)
     found = facts["return_mean"], facts["return_min"], facts["return_max"]
     assert found == pytest.approx(returns, abs=0.006)
+
+
+def test_the_real_normalized_actions_scale_to_their_space():
+    stored = Episodes.load(real("rllib_json/pendulum_expert_sac_50eps.zip")).actions
+    layout = Layout(spaces.Box(-2, 2, (1,)), "action")
+    scaled = bound_actions(stored, layout, "a", normalized=True, clip=False)
+    np.testing.assert_allclose(scaled, 2 * stored, atol=1e-6)
 
 
 def test_the_arrow_packing_of_2019_is_refused_by_name():
@@ -160,9 +169,24 @@ def test_a_row_of_units_is_skipped_aloud(path, caplog):
     assert "line 2 has no numbers" in caplog.text
 
 
+@pytest.mark.parametrize("cell", ["nan", "", "N/A", "-inf", "NULL", "#N/A", "-", "[nan nan]"])
+def test_a_first_row_of_gaps_is_not_taken_for_units(cell, path):
+    path.write_text(f"episode,obs,action,reward\n0,{cell},{cell},{cell}\n0,1,1,1\n")
+    with pytest.raises(DataError, match="line 2"):
+        Episodes.load(path)
+
+
+def test_a_first_row_of_words_is_a_step(path):
+    path.write_text("obs,action,reward\nyes,true,no\nno,false,yes\n")
+    assert Episodes.load(path).rewards.tolist() == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("obs,action,action_mask_0,reward\n1,0,1,1\n", "'action_mask_0'.*obs_action_mask_0"),
+        ("obs,action_0,actionMask0,reward\n1,0,1,1\n", "'actionMask0'.*obs_action_mask_0"),
+        ('{"obs": 1, "actions": 0, "rewards": 1, "action_mask": [1]}', "key action_mask"),
         (CSV.replace("-2.0", "NaN"), "line 3: reward holds nan"),
         (CSV.replace("-2.0", "1e39"), "line 3: reward holds 1e.39"),
         (CSV.replace("-2.0", ""), "line 3: reward is ''"),

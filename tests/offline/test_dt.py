@@ -9,6 +9,7 @@ import tfrl
 from tests.offline.tasks import NO_DROPOUT, SMALL, Match, mixed_matches, random_log
 from tfrl.data.sampling import WindowSampler
 from tfrl.models.decision_transformer import Dropout
+from tfrl.training import offline_data, setup
 
 ACTIONS = {"box": spaces.Box(-2, 3, (2,)), "discrete": spaces.Discrete(3)}
 COEFFICIENTS = ("loss_coef_actions", "loss_coef_obs", "loss_coef_returns_to_go")
@@ -153,6 +154,33 @@ def test_defaults_come_from_the_data_and_a_far_target_draws_a_warning(caplog):
     for _ in range(2):
         algo.policy.act(data.observations[0], target_return=1000)
     assert caplog.text.count("`target_return` 1000 is far outside") == 1
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_going_on_with_other_data_keeps_the_model_and_widens_its_ranges(resume, tmp_path):
+    def log(length, reward, reach):
+        actions, rewards = np.linspace(-reach, reach, length), np.full(length, reward)
+        return tfrl.Episodes.from_arrays(actions[:, None], actions, rewards, episode_length=length)
+
+    path = build(log(3, -1, 0.75), horizon=None, num_layers=1, num_heads=4).save(tmp_path / "a")
+    log(5, 10, 0.5).save(data := tmp_path / "better.npz")
+    if resume:
+        algo = tfrl.restore(path, data=str(data))
+    else:
+        algo = setup.start_from(path, tfrl.DTConfig(data=data, compile=False))
+        assert algo.config.target_return == 50
+    assert (algo.config.horizon, algo.config.num_heads) == (3, 4)
+    assert algo.network.to_go_range.numpy().tolist() == [-3, 50]
+    assert algo.network.return_range.numpy().tolist() == [-3, 50]
+
+
+def test_unfinished_episodes_are_left_out_aloud(caplog):
+    data = tfrl.Episodes.from_arrays(np.ones((4, 1)), [0, 1, 0, 1], np.ones(4), [1, 0, 0, 0])
+    offline_data.load(tfrl.BCConfig(data=data), None)
+    assert "unfinished" not in caplog.text
+    offline_data.load(tfrl.DTConfig(data=data), None)
+    for part in "1 of the 2 episodes", "75.0% of the steps", "`truncated`", "`episode_length`":
+        assert part in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tfrl.errors import DataError
 
 Tree = Any  # An array, or dicts and tuples of them.
 Where = Callable[[int], str]  # From a row of a chunk to its place: "a.csv, line 7".
+Declared = tuple[spaces.Space, spaces.Space | None]  # Of observations, and of actions if known.
 
 NAMES = {
     "obs": ("obs", "observation", "observations", "state", "states"),
@@ -32,6 +33,7 @@ FLAGS = ("terminated", "truncated", "done", "ended", "cut")  # Cut: an unfinishe
 _ROLES = {name: (role, rank) for role, names in NAMES.items() for rank, name in enumerate(names)}
 _PART = re.compile(rf"({'|'.join(NAMES['obs'] + NAMES['actions'])})(?:_(.+)|(\d+))")
 _NOT_A_PART = re.compile(r"(.*_)?(next|prev|new)(_.*)?|(prob|logp|log_prob|dist_inputs)(_\d+)?")
+_MASK = re.compile(r"(act|actions?)_?masks?(\d+|_.*)?")
 WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
 
 
@@ -41,7 +43,7 @@ class Chunk:
 
     columns: dict[str, Tree]  # By role: a key of NAMES, or "cut".
     where: Where
-    declared: tuple[spaces.Space, spaces.Space] | None = None  # If the file states its spaces.
+    declared: Declared | None = None  # If the file states its spaces.
 
 
 class Parts(list[str]):
@@ -74,6 +76,13 @@ def find_roles(names: Iterable[str], place: str) -> dict[str, Any]:
     parts: dict[str, list[tuple[str, str, str]]] = {}
     for name in names:
         plain = re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+        if _MASK.fullmatch(plain):
+            raise DataError(
+                f"{place}: {name!r} looks like a mask of actions, which must be part of the "
+                "observation. Name its columns obs_action_mask_0, obs_action_mask_1 and so on, "
+                "beside named ones such as obs_board_0; or make it the key action_mask of a dict "
+                "of observations; or remove it."
+            )
         if plain in _ROLES:
             whole.setdefault(_ROLES[plain][0], []).append((_ROLES[plain][1], name))
         elif (match := _PART.fullmatch(plain)) and not _NOT_A_PART.fullmatch(match[2] or ""):

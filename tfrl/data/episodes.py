@@ -68,6 +68,7 @@ class Episodes:
           truncated: True where it was ended from outside, by a time limit say.
           episode_ids: The episode of each row, in place of the flags or beside them.
           episode_length: Ends an episode after this many steps, for logs that have no ends.
+            In a file whose only flag is `done`, one of just this length counts as truncated.
           observation_space: Inferred from the values if not given.
           action_space: Likewise.
         """
@@ -118,18 +119,22 @@ class Episodes:
         table = joiner.table()
         ends = table.ends
         if length is not None:
+            timed_out = ends[table.bare & (np.diff(ends, prepend=0) == length)]
+            table.terminated[timed_out - 1] = False  # They are among the cuts.
             spans = zip(np.r_[0, ends[:-1]].tolist(), ends.tolist(), strict=True)
             cuts = np.array(
                 [row for a, b in spans for row in range(a + length, b + 1, length)], int
             )
             table.truncated[cuts - 1] = ~table.terminated[cuts - 1]
             ends = np.union1d(ends, cuts)
-        inferred = action_space is None and table.declared is None
         stated = table.declared or (None, None)
+        inferred = action_space is None and stated[1] is None
         if obs_space is None:
             obs_space = fitting.infer(table.obs, "obs") if stated[0] is None else stated[0]
-        if action_space is None:
-            action_space = fitting.infer(table.actions, "action") if inferred else stated[1]
+        if inferred:
+            action_space = fitting.widen_to_mask(fitting.infer(table.actions, "action"), obs_space)
+        elif action_space is None:
+            action_space = stated[1]
         assert action_space is not None
         _require_keys(stated, (obs_space, action_space), source)
         return cls(
@@ -160,7 +165,8 @@ class Episodes:
         cut[self.ends[~self.finished] - 1] = True
         data = {"obs": self.observations, "actions": self.actions, "rewards": self.rewards}
         data |= {"terminated": self.terminated, "truncated": self.truncated, "cut": cut}
-        arrays.write_saved(os.fspath(path), data, self.observation_space, self.action_space)
+        own = self.observation_space, self.action_space
+        arrays.write_saved(os.fspath(path), data, *own, inferred=self.inferred)
 
     def __len__(self) -> int:
         """The number of finished episodes."""

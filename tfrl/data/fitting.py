@@ -1,6 +1,7 @@
 """Spaces for data that states none, and data as the arrays of given spaces."""
 
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,48 @@ def infer(tree: Tree, root: str, key: Any = None) -> spaces.Space:
         return spaces.MultiDiscrete((high - start + 1).astype(int), start=start.astype(int))
     if root == "obs":
         return spaces.Box(-np.inf, np.inf, (1,))
-    # Outwards to round numbers, which the true bounds are likely to be: -1.9993 becomes -2.
-    low, high = np.atleast_1d(low, high)
-    margin = np.where(low == high, np.maximum(1, np.abs(low) / 8), 0)
-    unit = 10 ** (np.floor(np.log10(high - low + 2 * margin)) - 1)
-    low, high = np.floor((low - margin) / unit + 1e-3), np.ceil((high + margin) / unit - 1e-3)
-    return spaces.Box((low * unit).astype(np.float32), (high * unit).astype(np.float32))
+    return _box_around(*np.atleast_1d(low, high))
+
+
+def _box_around(low: np.ndarray, high: np.ndarray) -> spaces.Box:
+    """The values' own range, since a wider one would let a policy exceed the real limits.
+
+    Only a bound that all but touches a round number is taken for it: -1.9993 becomes -2.
+    """
+    span = high - low
+    unit = 10 ** np.floor(np.log10(np.where(span > 0, span, 1)))
+    below, above = np.floor(low / unit + 1e-4) * unit, np.ceil(high / unit - 1e-4) * unit
+    low = np.where(np.abs(below - low) <= span / 200, below, low)
+    high = np.where(np.abs(above - high) <= span / 200, above, high)
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32))
+
+
+def widen_to_mask(action_space: spaces.Space, observation_space: spaces.Space) -> spaces.Space:
+    """An inferred space, with the choices that the mask lists but the data never took."""
+    layout = Layout(action_space, "action")
+    masks = [f for f in Layout(observation_space, "obs").fields if f.path[:1] == ("action_mask",)]
+    groups = sum(field.size for field in layout.fields if field.is_discrete)
+    sizes = [mask.size for mask in masks]
+    if len(masks) == 1 and masks[0].shape[:-1] == (groups,):  # A row for each element.
+        sizes = [masks[0].shape[-1]] * groups
+    if not masks or len(sizes) != groups or any(field.is_binary for field in layout.fields):
+        return action_space  # Nothing says which entries are whose.
+    parts = []
+    for field in layout.fields:
+        part = field.space
+        if field.is_discrete:
+            own, sizes = sizes[: field.size], sizes[field.size :]
+            counts = np.maximum(field.counts, np.reshape(own, field.shape))
+            kind: Any = spaces.MultiDiscrete if field.shape else spaces.Discrete
+            part = kind(counts, start=part.start)
+        parts.append(part)
+    return _as_space(layout.nest(parts))
+
+
+def _as_space(tree: Tree) -> spaces.Space:
+    if isinstance(tree, dict):
+        return spaces.Dict({key: _as_space(part) for key, part in tree.items()})
+    return spaces.Tuple(map(_as_space, tree)) if isinstance(tree, tuple) else tree
 
 
 def _blocks(array: np.ndarray) -> list[np.ndarray]:
@@ -69,7 +106,8 @@ def conform(tree: Tree, layout: Layout, source: str) -> Tree:
             arrays = [_follow(tree, field.path) for field in fields]
         except (KeyError, IndexError, TypeError):
             raise misfit from None
-        arrays = arrays if len(arrays) == len(leaves(tree)) else []
+        each_once = sorted(map(id, arrays)) == sorted(map(id, leaves(tree)))
+        arrays = arrays if each_once else []
     if not arrays:
         raise misfit
     result = []
@@ -86,9 +124,17 @@ def _follow(tree: Tree, path: tuple[Any, ...]) -> Tree:
     for key in path:
         if isinstance(tree, np.ndarray):
             raise KeyError(key)
-        # JSON and HDF5 have only text for keys.
-        tree = tree[str(key) if isinstance(tree, dict) and key not in tree else key]
+        if isinstance(tree, dict) and key not in tree:
+            # JSON and HDF5 have only text for keys, and columns lose their case and punctuation.
+            alike = [own for own in tree if own == str(key)]
+            alike = alike or [own for own in tree if _plain(own) == _plain(key)]
+            key = alike[0] if len(alike) == 1 else key
+        tree = tree[key]
     return tree
+
+
+def _plain(key: Any) -> str:
+    return re.sub(r"[\W_]", "", str(key).lower())
 
 
 def _split(flat: np.ndarray, fields: list[Field]) -> list[np.ndarray]:
@@ -155,6 +201,14 @@ def bound_actions(
         field, array = layout.fields[index], arrays[index]
         low, high = field.space.low.astype(float), field.space.high.astype(float)
         if normalized and index in bounded:
+            if not clip and (bad := np.abs(array) > 1.01).any():
+                at = tuple(np.argwhere(bad)[0])
+                raise DataError(
+                    f"{source}, row {at[0]}: {field.label} holds {array[at]}, but "
+                    "actions_in_input_normalized says that it lies in [-1, 1]. Leave that setting "
+                    "out if the actions are in the environment's units, or set clip_actions=true "
+                    "if the environment clipped what was logged."
+                )
             array = low + (np.clip(array, -1, 1) + 1) / 2 * (high - low)
         slack = 0.01 * (high - low) if index in bounded else 1e-6
         if not clip and (bad := (array < low - slack) | (array > high + slack)).any():

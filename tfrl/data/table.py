@@ -9,16 +9,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from tfrl.data import limits
-from tfrl.data.columns import FLAGS, Chunk, Tree, leaves, map_leaves
+from tfrl.data.columns import FLAGS, Chunk, Declared, Tree, leaves, map_leaves
 from tfrl.errors import DataError
 
 _log = logging.getLogger("tfrl")
 # A run is a stretch of rows that certainly belong to one episode. Ids and step numbers are kept
 # for each run and not for each row, or they would take as much memory as the data.
-_RUN = np.dtype([("start", "i8"), ("id", "i8"), ("t0", "f8"), ("t1", "f8"), ("cut", "?")])
+_RUN = np.dtype(
+    [("start", "i8"), ("id", "i8"), ("t0", "f8"), ("t1", "f8"), ("cut", "?"), ("bare", "?")]
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Table:
     terminated: np.ndarray
     truncated: np.ndarray
     ends: np.ndarray  # [episodes]: one past the last row of each, finished or not.
-    declared: tuple[spaces.Space, spaces.Space] | None
+    bare: np.ndarray  # [episodes]: its only flag is `done`, which a time limit sets too.
+    declared: Declared | None
 
 
 class _Column:
@@ -138,6 +140,7 @@ class Joiner:
         lasts = np.r_[firsts[1:], len(ended)] - 1
         runs = np.zeros(len(firsts), _RUN)
         runs["start"], runs["cut"] = self.rows + firsts, cut[lasts]
+        runs["bare"] = scalars.keys() & FLAGS == {"done"}
         runs["t0"], runs["t1"] = (np.nan, np.nan) if t is None else (t[firsts], t[lasts])
         runs["id"] = (
             -1 if ids is None else [self._number(ids[i], chunk, i) for i in firsts.tolist()]
@@ -171,8 +174,7 @@ class Joiner:
         if not flagged.any():
             implied = np.full(len(lasts), len(lasts) > 1)
         else:
-            ends_file = np.r_[file[1:] != file[:-1], True] & np.isin(file, file[flagged])
-            ends_file[-1] = True
+            ends_file = np.r_[file[1:] != file[:-1], True]
             implied = ~flagged[lasts] & ~ends_file[lasts] & (not interleaved)
         columns["truncated"][stops[lasts[implied & ~runs["cut"][lasts]]] - 1] = True
 
@@ -183,7 +185,7 @@ class Joiner:
             for array in leaves(columns):
                 array[:] = array[rows]
         ends = np.cumsum(np.bincount(episode[order], lengths)).astype(np.int64)
-        return Table(**columns, ends=ends, declared=self._first.declared)
+        return Table(**columns, ends=ends, bare=runs["bare"][lasts], declared=self._first.declared)
 
     def _episodes(self, runs: np.ndarray, flagged: np.ndarray, file: np.ndarray) -> np.ndarray:
         """Numbers the episode of each run, in order of first appearance."""
@@ -208,12 +210,16 @@ class Joiner:
         leaps = across & (b != a + 1)
         if (same_id & ~joined).any():  # Ids are used again, so each file has its own.
             joined &= ~leaps
-        elif leaps.any() and not counted and not flagged.any():
-            raise DataError(
+        elif leaps.any() and not counted:
+            doubt = (
                 f"{self._place(runs['start'][b[leaps][0]])} has an episode id that "
                 f"{self._files[file[a[leaps][0]]][1]} has too, and nothing says whether that is "
-                "one episode or two. Add end flags or a step column `t`, or make the ids unique."
+                "one episode or two. Add a step column `t`, or make the ids unique."
             )
+            if not flagged.any():
+                raise DataError(doubt)
+            # Environments that are logged side by side give such files, and rightly so.
+            _log.warning(f"{doubt} It is taken for one, since no flag ends it in the earlier file.")
         if (guessed := across & no_id).any() and not counted:
             _log.warning(
                 f"{self._files[file[a[guessed][0]]][1]} stops within an episode, which is taken to "

@@ -93,7 +93,9 @@ class Task:
                 return False
             if a.is_discrete:
                 return not (b.invalid(a.starts) | b.invalid(a.starts + a.counts - 1)).any()
-            return ((a.space.low >= b.space.low) & (a.space.high <= b.space.high)).all()
+            with np.errstate(over="ignore"):  # In float32, pi is a little more than in float64.
+                own, allowed = (np.array([f.space.low, f.space.high], np.float32) for f in (a, b))
+            return bool(((own[0] >= allowed[0]) & (own[1] <= allowed[1])).all())
 
         mine, yours = self.action.fields, other.action.fields
         fits = narrower and len(mine) == len(yours) and all(map(within, mine, yours))

@@ -45,8 +45,21 @@ def load(config: OfflineConfig, task: Task | None) -> tuple[Episodes, Task]:
     else:
         _log.info("Inferred spaces: %s for observations, %s for actions.", *_spaces(task))
     _check_masks(data, task)
+    if isinstance(config, DTConfig):
+        _warn_of_unfinished(data)
     _log.info("Read %d episodes with a mean return of %.4g.", len(data), data.returns.mean())
     return data, task
+
+
+def _warn_of_unfinished(data: Episodes) -> None:
+    lengths = (data.ends - data.starts)[~data.finished]
+    if len(lengths):
+        _log.warning(
+            f"{len(lengths)} of the {len(data.ends)} episodes in {data.source}, with "
+            f"{lengths.sum() / data.steps:.1%} of the steps, are unfinished. Their returns are "
+            "unknown, so a Decision Transformer leaves them out. If a time limit ended them, mark "
+            "their last rows in a `truncated` column, or set `episode_length`."
+        )
 
 
 def _spaces(task: Task) -> list[str]:

@@ -10,7 +10,7 @@ from tfrl import registry
 from tfrl.configs import plain
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.configs.models import resolve_model
-from tfrl.configs.offline import OfflineConfig
+from tfrl.configs.offline import DTConfig, OfflineConfig
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 from tfrl.envs.vector import FirstOfVector
 from tfrl.errors import ConfigError
@@ -21,9 +21,13 @@ if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
 
 _log = logging.getLogger("tfrl")
+_DT_MODEL = "horizon", "max_seq_len", "embed_dim", "num_layers", "num_heads"
 
 
-def build(config: Config, saved: checkpoint.Checkpoint | None = None) -> "Algorithm":
+def build(
+    config: Config, saved: checkpoint.Checkpoint | None = None, default_task: Task | None = None
+) -> "Algorithm":
+    """`default_task` gives the spaces where there is no environment."""
     plain.refuse_unsaved(config)
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
@@ -33,7 +37,7 @@ def build(config: Config, saved: checkpoint.Checkpoint | None = None) -> "Algori
     env = None if isinstance(config, OfflineConfig) and config.env is None else find_env(config.env)
     resolved = config.replace(env=env, model=resolve_model(config.model), learner=learner)
     task: Any
-    task, resolved = (None, resolved) if env is None else _probe(resolved)
+    task, resolved = (default_task, resolved) if env is None else _probe(resolved)
     if saved:
         saved.task.require_match(task or saved.task, "the environment")
         task = saved.task
@@ -84,12 +88,15 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
     """A new run with a checkpoint's weights and normalisers, and its model unless one is given."""
     saved = checkpoint.read(path)
     stored = plain.from_plain(saved.config)
-    if "model" not in config.model_fields_set:
+    given = {key for key in config.model_fields_set if getattr(config, key) is not None}
+    if isinstance(config, DTConfig) and isinstance(stored, DTConfig):
+        config = config.replace(**{k: getattr(stored, k) for k in _DT_MODEL if k not in given})
+    if "model" not in given:
         for module in config.imports:
             registry.import_module(module)
         config = config.replace(model=resolve_model(stored.model, may_import=False))
     with contextlib.ExitStack() as cleanup:
-        algorithm = cleanup.enter_context(build(config))
+        algorithm = cleanup.enter_context(build(config, default_task=saved.task))
         saved.task.require_match(algorithm.network.task, "the environment")
         try:
             algorithm.set_weights(saved.arrays("model"))

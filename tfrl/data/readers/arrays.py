@@ -170,23 +170,32 @@ def _read_saved(name: str, archive: zipfile.ZipFile) -> Iterator[Chunk]:
     for role, root, space in zip(("obs", "actions"), ("obs", "action"), declared, strict=True):
         layout = Layout(space, root)
         found[role] = layout.nest([_Npy(archive, field.name) for field in layout.fields])
-    yield from _slices(name, {key: key for key in found}, found, declared)
+    # Inferring again gives the same space for one file, and one that covers all for several.
+    stated = declared[0], None if header.get("inferred") else declared[1]
+    yield from _slices(name, {key: key for key in found}, found, stated)
 
 
 def write_saved(
-    path: str, data: dict[str, Tree], observation_space: spaces.Space, action_space: spaces.Space
+    path: str,
+    data: dict[str, Tree],
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    *,
+    inferred: bool,
 ) -> None:
     """Writes the whole file or nothing."""
     header = {
         "format": FORMAT,
         "observation_space": to_json(observation_space),
         "action_space": to_json(action_space),
+        "inferred": inferred,
     }
     named = {key: data[key] for key in data if key not in ("obs", "actions")}
     for role, root, space in ("obs", "obs", observation_space), ("actions", "action", action_space):
         layout = Layout(space, root)
         arrays = layout.flatten(data[role], data["rewards"].shape)
-        named |= {field.name: array for field, array in zip(layout.fields, arrays, strict=True)}
+        for field, array in zip(layout.fields, arrays, strict=True):
+            named[field.name] = array.astype(bool) if field.is_binary else array
     named[_HEADER] = np.array(json.dumps(header))
     target = Path(path).expanduser().absolute()
     partial = target.parent / f".{target.name}.{os.getpid()}.partial"

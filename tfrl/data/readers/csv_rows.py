@@ -22,6 +22,8 @@ _CHUNK_CELLS = 1 << 16
 _DECIMAL_COMMA = re.compile(
     r"\W*((0|\d{4,}|\d+[. ][\d. ]+),\d+|\d*,(\d{1,2}|\d{4,}|\d+e.\d*))\W*", re.I
 )
+_MISSING = {"", "?", ".", "na", "n/a", "<na>", "nan", "nat", "nil", "none", "null", "missing"}
+_NO_UNITS = {*_MISSING, *columns.WORDS, "inf", "infinity"}
 
 
 def read(name: str, lines: Iterator[str]) -> Iterator[Chunk]:
@@ -35,7 +37,7 @@ def read(name: str, lines: Iterator[str]) -> Iterator[Chunk]:
     numeric = [at for title, at in index.items() if title != roles.get("id")]
 
     first = list(itertools.islice(rows, 1))
-    if first and not any(re.search(r"(?<![\w^/])\d", first[0][1][at]) for at in numeric):
+    if first and _are_units([_plain(first[0][1][at]) for at in numeric]):
         _log.warning(f"{name}, line {first[0][0]} has no numbers: taken for units.")
         first = []
     rows = itertools.chain(first, rows)
@@ -51,6 +53,15 @@ def read(name: str, lines: Iterator[str]) -> Iterator[Chunk]:
             for title, at in index.items()
         }
         yield Chunk(columns.gather(roles, values.__getitem__, where), where)
+
+
+def _are_units(cells: list[str]) -> bool:
+    """Whether a row has no number, and some text that could not stand for a value or a gap."""
+    if any(re.search(r"(?<![\w^/])\d", cell) for cell in cells):
+        return False
+    words = re.split(r"[\s,()\[\]]+", " ".join(cells).lower())
+    # A spreadsheet's errors begin with #.
+    return any(word.strip("+-") not in _NO_UNITS and word[0] != "#" for word in words)
 
 
 def _places(name: str, line_numbers: Sequence[int]) -> Where:

@@ -102,6 +102,22 @@ class WindowPlan(OfflinePlan):
             WindowSampler(self.steps, self._to_go, which, self.shape, self.config.seed)
             for which in (trained, held_out)
         )
+        self.weights_changed()  # A checkpoint's may come from other data.
+
+    def weights_changed(self) -> None:
+        """Widens the ranges to cover this data, whose returns would otherwise be clamped."""
+        for variable, (low, high) in self._ranges():
+            before = variable.numpy()
+            variable.assign([min(before[0], low), max(before[1], high)])
+
+    def _ranges(self) -> list[tuple[Any, list[float]]]:
+        """Each of the network's ranges, with this data's."""
+        network, data = self.network, self.config.data
+        to_go = self._to_go[np.repeat(data.finished, data.ends - data.starts)]
+        return [
+            (network.to_go_range, [min(to_go.min(), 0), max(to_go.max(), 0)]),  # 0 ends each one.
+            (network.return_range, [data.returns.min(), data.returns.max()]),
+        ]
 
     def seed_statistics(self) -> None:
         network, data = self.network, self.config.data
@@ -111,9 +127,8 @@ class WindowPlan(OfflinePlan):
             network.encoder.update([tf.constant(leaf[rows]) for leaf in self.steps.obs], weights)
             if network.return_normalizer:
                 network.return_normalizer.update(tf.constant(self._to_go[rows]), weights)
-        to_go = self._to_go[known]
-        network.to_go_range.assign([min(to_go.min(), 0), max(to_go.max(), 0)])  # 0 ends each one.
-        network.return_range.assign([data.returns.min(), data.returns.max()])
+        for variable, bounds in self._ranges():
+            variable.assign(bounds)
 
     def update(self, number: int) -> tuple[Metrics, int]:
         windows = self._trained.sample(number)
