@@ -125,7 +125,7 @@ def test_a_task_in_other_units_learns_alike():
             env = gym.wrappers.TransformObservation(env, lambda obs: gain * obs + shift, box)
             return gym.wrappers.TransformReward(env, lambda reward: gain * reward)
 
-        with tiny(env=make, train_batch_size=200, **settings).build() as algo:
+        with tiny(env=make, train_batch_size=200, lr=3e-3, **settings).build() as algo:
             return [algo.train()["learner/entropy"] for _ in range(4)]
 
     raw = {"normalize_observations": False, "normalize_rewards": False}
