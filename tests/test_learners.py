@@ -246,7 +246,7 @@ cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from tests.helpers import Toy, shake, tiny
 
-for name, model, xla in [("ppo", "gtrxl", False), ("dqn", "mlp", True)]:
+for name, model, xla in [("ppo", "gtrxl", False), ("ppo", "mlp", True), ("dqn", "mlp", False)]:
     weights = []
     for count in (1, 2):
         sizes = {"train_batch_size": 35} | ({"minibatch_size": 15} if name == "ppo" else {})

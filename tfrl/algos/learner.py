@@ -152,7 +152,7 @@ class Learner:
 
     def compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` as the settings ask it to run, with its time counted in `seconds`."""
-        # XLA cannot span devices, so with replicas only their share is compiled with it.
+        # XLA cannot span devices, so replicas run as a plain graph.
         run = Compiled(fn, graph=self.config.compile, xla=self.config.xla and not self.replicas)
 
         def timed(*args: Any) -> Any:

@@ -22,7 +22,7 @@ class Replicas:
 
     def __init__(self, config: Config, network: Network) -> None:
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-        self._count, self._xla = config.num_learners, config.xla
+        self._count = config.num_learners
         if len(devices) < self._count:
             raise ConfigError(
                 f"`num_learners` is {self._count}, but TensorFlow has {len(devices)} "
@@ -46,7 +46,6 @@ class Replicas:
             columns = tf.range(each) + each * context.replica_id_in_sync_group
             return batch.columns(tf.where(columns < width, columns, -1))
 
-        @tf.function(jit_compile=self._xla, autograph=False)
         def share(part: Any, total: tf.Tensor) -> Any:
             *means, terms = gradient(self._copy, part)
             weight = tf.reduce_sum(part.mask) / total  # Parts differ in their real rows.

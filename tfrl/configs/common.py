@@ -49,7 +49,7 @@ class Config(Settings):
     xla: bool = True
     """False compiles to a plain graph, for models with operations that XLA lacks."""
     num_learners: Annotated[Int, pydantic.Field(ge=0, le=256)] = 0
-    """0 or 1 learns on one device; N splits each minibatch over N local ones."""
+    """0 or 1 learns on one device; N splits each minibatch over N local ones, without XLA."""
     num_threads: Annotated[Int, pydantic.Field(ge=1, le=1024)] | None = None
     """TensorFlow's threads in the driver; by default, the cores that workers leave free."""
     timesteps_per_iteration: Natural = 0
