@@ -53,7 +53,12 @@ class Replicas:
             return tf.nest.map_structure(lambda x: x * weight, means), rows
 
         parts = self._strategy.experimental_distribute_values_from_function(part)
-        means, terms = self._strategy.run(share, (parts, total))
-        vector, metrics = self._strategy.reduce("SUM", means, axis=None)
-        joined = {name: self._strategy.gather(rows, 1)[:, :width] for name, rows in terms.items()}
-        return vector, metrics, joined
+        results = self._strategy.run(share, (parts, total))
+        # Plain sums, not collectives, whose keys collide when a process builds a second strategy.
+        means, terms = zip(*self._strategy.experimental_local_results(results), strict=True)
+        vector, metrics = tf.nest.map_structure(lambda *xs: tf.add_n(xs), *means)
+        return (
+            vector,
+            metrics,
+            tf.nest.map_structure(lambda *xs: tf.concat(xs, 1)[:, :width], *terms),
+        )
