@@ -52,8 +52,8 @@ CONFIGS = {
     "dqn": tfrl.DQNConfig(
         env=meter.whole,
         model=tfrl.MLPConfig(hidden=[256, 256], activation="relu"),
-        num_envs_per_worker=1,
-        rollout_fragment_length=256,
+        num_envs_per_worker=16,
+        rollout_fragment_length=16,
         train_batch_size=64,
         training_intensity=32,
         n_step=1,
@@ -63,6 +63,7 @@ CONFIGS = {
         lr=2.3e-3,
     ),
 }
+CONFIGS["dqn-one"] = CONFIGS["dqn"].replace(num_envs_per_worker=1, rollout_fragment_length=256)
 
 if __name__ == "__main__":
     name, steps = sys.argv[1], 0

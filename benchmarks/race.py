@@ -58,6 +58,10 @@ RACES = {  # The first entrant of each is the baseline.
         Entrant("Stable-Baselines3, DQN", "sb3", "peers.sb3_train dqn", 2048, 6),
         Entrant("tfrl", None, "entrants dqn", 2048, 6),
     ],
+    "dqn-one": [
+        Entrant("Stable-Baselines3, DQN", "sb3", "peers.sb3_train dqn-one", 2048, 6),
+        Entrant("tfrl", None, "entrants dqn-one", 2048, 6),
+    ],
     "lstm": [Entrant("Stable-Baselines3, LSTM", "sb3", "peers.sb3_train lstm", 1024, until=400)],
 }
 

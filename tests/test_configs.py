@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.envs.classic_control import PendulumEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +11,8 @@ import tfrl
 from tests.helpers import ROOT, Toy, tiny
 from tfrl.configs import plain, reference, text
 from tfrl.envs.making import EnvContext, make_env
+from tfrl.policy.task import Task
+from tfrl.training.runtime import is_small
 
 
 @pytest.mark.parametrize(
@@ -164,3 +167,12 @@ def test_the_settings_page_is_current_and_every_setting_is_explained():
     page = reference.as_markdown()
     assert "|  |" not in page
     assert (ROOT / "docs/settings.md").read_text() == page + "\n"
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "small"),
+    [("gtrxl", (4,), True), (tfrl.GTrXLConfig(width=256), (4,), False), ("mlp", (84, 84), False)],
+)
+def test_only_a_small_model_is_kept_to_one_thread(model, shape, small):
+    task = Task(spaces.Box(0, 1, shape), spaces.Discrete(2))
+    assert is_small(tfrl.PPOConfig(model=model), task) == small

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 with RL Zoo's cart-pole settings, until it is stopped: `{dqn,lstm} SEED`."""
+"""Stable-Baselines3 with RL Zoo's cart-pole settings, until it is stopped: `NAME SEED`."""
 
 import sys
 
@@ -10,13 +10,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from benchmarks import meter
 
 
-def dqn(seed):
+def dqn(seed, envs):
     return DQN(
         "MlpPolicy",
-        meter.whole(),
+        DummyVecEnv([meter.whole] * envs),
         policy_kwargs={"net_arch": [256, 256]},
         batch_size=64,
-        train_freq=256,
+        train_freq=256 // envs,
         gradient_steps=128,
         learning_rate=2.3e-3,
         learning_starts=1000,
@@ -47,6 +47,7 @@ def lstm(seed):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # Faster than two, on models this small.
-    model = {"dqn": dqn, "lstm": lstm}[sys.argv[1]](int(sys.argv[2]))
+    name, seed = sys.argv[1], int(sys.argv[2])
+    model = lstm(seed) if name == "lstm" else dqn(seed, {"dqn": 16, "dqn-one": 1}[name])
     meter.log("begin")
     model.learn(100_000)

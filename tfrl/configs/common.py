@@ -51,7 +51,7 @@ class Config(Settings):
     num_learners: Annotated[Int, pydantic.Field(ge=0, le=256)] = 0
     """0 or 1 learns on one device; N splits each minibatch over N local ones, without XLA."""
     num_threads: Annotated[Int, pydantic.Field(ge=1, le=1024)] | None = None
-    """TensorFlow's threads in the driver; by default, the cores that workers leave free."""
+    """The driver's threads; by default 1 for a small model, else the cores that workers leave."""
     timesteps_per_iteration: Natural = 0
     """`train()` goes on until it has taken this many steps..."""
     min_iter_time_s: Weight = 0.0

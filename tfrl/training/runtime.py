@@ -8,14 +8,28 @@ import platform
 from pathlib import Path
 
 from tfrl import files
-from tfrl.configs.common import Config
+from tfrl.configs.common import Config, OnlineConfig
+from tfrl.configs.models import CustomConfig
+from tfrl.policy.task import Task
 
+_SMALL_PRODUCT = 10**7  # Multiplications: about a tenth of a millisecond.
 _CACHE_FLAG = "--tf_xla_persistent_cache_directory"
 
 
-def prepare(config: Config) -> None:
+def prepare(config: Config, task: Task) -> None:
     _use_cache()
-    _size_threads(config)
+    _size_threads(config, task)
+
+
+def is_small(config: Config, task: Task) -> bool:
+    """Whether a gradient step's products are too small to gain from a second thread."""
+    model = config.model
+    if not isinstance(config, OnlineConfig) or isinstance(model, CustomConfig) or model.encoder:
+        return False
+    sizes = [getattr(model, name, 0) for name in ("units", "width")]
+    width = max(*model.hidden, *model.head_hidden, *sizes, sum(f.size for f in task.obs.fields))
+    rows = getattr(config, "minibatch_size", None) or config.batch_rows
+    return rows * width * width < _SMALL_PRODUCT
 
 
 def _use_cache() -> None:
@@ -45,11 +59,12 @@ def _machine() -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
-def _size_threads(config: Config) -> None:
+def _size_threads(config: Config, task: Task) -> None:
     import tensorflow as tf
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = config.num_threads or max((cores or 1) - getattr(config, "num_workers", 0), 1)
+    free = max((cores or 1) - getattr(config, "num_workers", 0), 1)
+    threads = config.num_threads or (1 if is_small(config, task) else free)
     current = tf.config.threading.get_intra_op_parallelism_threads()
     if config.num_threads or not (current or "TF_NUM_INTRAOP_THREADS" in os.environ):
         try:

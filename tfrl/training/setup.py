@@ -47,7 +47,7 @@ def build(
         config, resolved = config.replace(**found), resolved.replace(data=data, **found)
     for notice in resolved.notices():
         _log.warning(notice)
-    runtime.prepare(config)
+    runtime.prepare(config, task)
 
     from tfrl.training.algorithm import Algorithm
 
