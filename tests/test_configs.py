@@ -20,6 +20,7 @@ from tfrl.training.runtime import is_small
     [
         (lambda: tfrl.PPOConfig(learning_r=1, gama=1), "no setting 'learning_r'"),
         (lambda: tfrl.PPOConfig(gama=0.9), "Did you mean 'gamma'"),
+        (lambda: tfrl.PPOConfig(model={"name": "gtrx", "memory": 2}), "Did you mean 'gtrxl'"),
         (lambda: tfrl.PPOConfig(model="gtrxk"), "Did you mean 'gtrxl'"),
         (lambda: tfrl.PPOConfig(model={"name": "gtrxl", "memry": 2}), "Did you mean 'memory'"),
         (lambda: tfrl.PPOConfig(env="CartPol-v1").build(), "Did you mean 'CartPole-v1'"),

@@ -137,6 +137,8 @@ def parse_model(value: Any) -> ModelConfig:
     if not isinstance(name, str | type):
         raise ConfigError(f"A model is a name, a config or a Keras layer's class, not {name!r}.")
     cls = MODELS.get(name, CustomConfig) if isinstance(name, str) else CustomConfig
+    if cls is CustomConfig and values.keys() - cls.model_fields.keys() and ":" not in str(name):
+        registry.find_model(name)  # A built-in model's settings under a misspelt name.
     return cls(**{str(key): item for key, item in values.items()})
 
 
