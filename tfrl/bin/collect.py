@@ -18,11 +18,7 @@ def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run, a checkpoint, an export, or module:callable.")
     flags.DEFINE_string("out", None, "A new folder for the data set.")
     flags.DEFINE_integer("episodes", 100, "How many to record.")
-    flags.DEFINE_string("env", None, "Another environment than the one that it was trained in.")
-    common.define_set_flag("env_config.key=value changes the environment.")
-    flags.DEFINE_integer("seed", None, "Makes the episodes repeatable.")
-    flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
-    flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
+    common.define_play_flags()
 
 
 def main() -> None:
@@ -30,11 +26,7 @@ def main() -> None:
         common.required("policy"),
         common.required("out"),
         FLAGS.episodes,
-        env=FLAGS.env,
-        env_config=common.env_config_from_flags(),
-        seed=FLAGS.seed,
-        explore=FLAGS.explore,
-        target_return=FLAGS.target_return,
+        **common.play_options(),
     )
     print(
         f"Recorded {len(returns)} episodes with a mean return of {statistics.fmean(returns):.4g}. "

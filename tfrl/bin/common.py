@@ -69,8 +69,18 @@ def run_binary(
     app.run(guarded, flags_parser=parse)
 
 
-def define_policy_flag() -> None:
-    flags.DEFINE_string("policy", None, "A run, a checkpoint, an export or a server's address.")
+def define_play_flags() -> None:
+    """For binaries that play episodes; `play_options` reads them."""
+    flags.DEFINE_string("env", None, "Another environment than the one that it was trained in.")
+    define_set_flag("env_config.key=value changes the environment.")
+    flags.DEFINE_integer("seed", None, "Makes the episodes repeatable.")
+    flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
+    flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
+
+
+def play_options() -> dict[str, Any]:
+    options = {name: FLAGS[name].value for name in ("env", "seed", "explore", "target_return")}
+    return options | {"env_config": _env_config_from_flags()}
 
 
 def define_set_flag(summary: str) -> None:
@@ -93,7 +103,7 @@ def with_set_flags(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def env_config_from_flags() -> dict[str, Any]:
+def _env_config_from_flags() -> dict[str, Any]:
     """For binaries that only play: the environment's settings are all that --set can reach."""
     values = with_set_flags({})
     env_config = values.pop("env_config", {})

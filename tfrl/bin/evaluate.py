@@ -14,13 +14,9 @@ from tfrl.bin.common import FLAGS
 
 
 def define_flags() -> None:
-    common.define_policy_flag()
+    flags.DEFINE_string("policy", None, "A run, a checkpoint, an export or a server's address.")
     flags.DEFINE_integer("episodes", 100, "How many to play.")
-    flags.DEFINE_string("env", None, "Another environment than the one that it was trained in.")
-    common.define_set_flag("env_config.key=value changes the environment.")
-    flags.DEFINE_integer("seed", None, "Makes the episodes repeatable.")
-    flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
-    flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
+    common.define_play_flags()
     flags.DEFINE_string("video", None, "Records the episodes in this .gif or .mp4 file.")
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
 
@@ -30,11 +26,7 @@ def main() -> None:
         scores = tfrl.evaluate(
             common.required("policy"),
             FLAGS.episodes,
-            env=FLAGS.env,
-            env_config=common.env_config_from_flags(),
-            seed=FLAGS.seed,
-            explore=FLAGS.explore,
-            target_return=FLAGS.target_return,
+            **common.play_options(),
             video=FLAGS.video,
         )
     if FLAGS.json:
