@@ -1,5 +1,7 @@
 """Vector environments, and environments in the graph."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -66,6 +68,49 @@ def test_a_graph_task_steps_as_its_gymnasium_form(name):
             done = expected[2] or expected[3]
     starts = [[env.reset(seed=i)[0] for i in range(200)] for env in (python, graph)]
     np.testing.assert_allclose(np.std(starts[0], 0), np.std(starts[1], 0), rtol=0.2)
+
+
+RIGHT, UP, LEFT, DOWN = range(4)
+
+
+def walk(env, cue, actions):
+    """The rows `[junction, side, reward, terminated, truncated]` of a T-maze with this cue."""
+    next(seed for seed in range(50) if env.reset(seed=seed)[0].tolist() == [0, cue])
+    return np.array([np.hstack(env.step(action)[:4]) for action in actions])
+
+
+@pytest.mark.parametrize(
+    ("cue", "actions", "obs", "rewards"),
+    [
+        (1, [RIGHT] * 4 + [UP], [(0, 0)] * 3 + [(1, 0), (1, 1)], [0, 0, 0, 0, 1]),
+        (-1, [RIGHT] * 4 + [DOWN], [(0, 0)] * 3 + [(1, 0), (1, -1)], [0, 0, 0, 0, 1]),
+        (-1, [RIGHT] * 4 + [UP], [(0, 0)] * 3 + [(1, 0), (1, 1)], [0] * 5),
+        (1, [RIGHT] * 5, [(0, 0)] * 3 + [(1, 0)] * 2, [0] * 5),
+        (1, [RIGHT] * 4 + [LEFT], [(0, 0)] * 3 + [(1, 0), (0, 0)], [0] * 5),
+        (1, [RIGHT, UP] + [RIGHT] * 3, [(0, 0)] * 4 + [(1, 0)], [0, -0.25, -0.25, -0.25, 0]),
+        (1, [LEFT] + [RIGHT] * 4, [(0, 0)] * 4 + [(1, 0)], [-0.25] * 4 + [0]),
+        (1, [RIGHT, LEFT, UP, UP, UP], [(0, 0)] * 5, [0, -0.25, -0.25, -0.25, 0]),
+    ],
+)
+def test_the_t_maze_gives_known_answers(cue, actions, obs, rewards):
+    rows = walk(gym.make("tfrl/TMaze-v0", length=4), cue, actions)
+    np.testing.assert_array_equal(rows, np.c_[obs, rewards, [0, 0, 0, 0, 1], [0] * 5])
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_the_graph_t_maze_is_the_same_on_every_path(length):
+    python, graph = (gym.make(f"tfrl/TMaze{form}-v0", length=length) for form in ("", "Graph"))
+    for cue, *actions in itertools.product([-1, 1], *[range(4)] * (length + 1)):
+        np.testing.assert_array_equal(walk(graph, cue, actions), walk(python, cue, actions))
+
+
+@pytest.mark.parametrize("env_id", ["tfrl/TMaze-v0", "tfrl/TMazeGraph-v0"])
+def test_the_t_maze_has_a_fair_cue_and_checks_its_length(env_id):
+    env = gym.make(env_id, length=250)
+    assert abs(np.mean([env.reset(seed=seed)[0][1] for seed in range(200)])) < 0.2
+    assert walk(env, -1, [RIGHT] * 250 + [DOWN])[:, 2].sum() == 1
+    with pytest.raises(tfrl.ConfigError, match="`length` must be a whole number from 1"):
+        gym.make(env_id, length=0)
 
 
 @pytest.mark.parametrize("env_config", [{}, {"max_episode_steps": 3}])

@@ -82,3 +82,27 @@ class Recall(_Twin):
         answered = state[:, 1] == self.twin.delay
         reward = tf.cast(answered & (action == state[:, 0]), tf.float32)
         return state + tf.constant([0, 1], tf.int64), reward, answered
+
+
+class TMaze(_Twin):
+    """The state is `[B, 4]`: the cue, the step, the place in the corridor, and the arm."""
+
+    def __init__(self, length: int = 10) -> None:
+        super().__init__(tasks.TMaze(length))
+
+    def initial(self, noise: tf.Tensor) -> tf.Tensor:
+        return tf.pad(tf.where(noise < 0.5, -1, 1), [(0, 0), (0, 3)])
+
+    def observe(self, state: tf.Tensor) -> tf.Tensor:
+        cue, step, x, arm = tf.unstack(tf.cast(state, tf.float32), axis=1)
+        junction = tf.cast(x == self.twin.length, tf.float32)
+        return tf.stack([junction, tf.where(step == 0, cue, arm)], 1)
+
+    def transition(self, state: tf.Tensor, action: tf.Tensor, noise: tf.Tensor) -> Any:
+        length, (cue, step, x, _) = int(self.twin.length), tf.unstack(state, axis=1)
+        along, across = tf.unstack(tf.gather(tf.constant(self.twin.MOVES), action), axis=1)
+        arm = tf.where(x == length, across, 0)
+        x, step = tf.clip_by_value(x + along, 0, length), step + 1
+        last, cost = step > length, tf.where(x < step, -1 / length, 0.0)
+        reward = tf.where(last, tf.cast(arm == cue, tf.float32), cost)
+        return tf.stack([cue, step, x, arm], 1), reward, last

@@ -7,6 +7,7 @@ _TASKS = {
     "StatelessCartPole": ("stateless_cart_pole", "StatelessCartPole", 500),
     "StatelessPendulum": ("stateless_pendulum", "StatelessPendulum", 200),
     "Recall": ("Recall", "Recall", None),
+    "TMaze": ("TMaze", "TMaze", None),
 }
 
 

@@ -62,6 +62,36 @@ class Recall(gymnasium.Env):
         return obs
 
 
+class TMaze(gymnasium.Env):
+    """The passive T-maze (Ni et al. 2023): walk a corridor, then take the arm cued at its start.
+
+    An observation is whether this is the junction, and a side (1 up, -1 down): the cue on the first
+    step, and the arm taken on the last. An episode has `length + 1` steps, just enough to enter an
+    arm. The last pays 1 in the cued arm, and each other costs `1 / length` once one was wasted.
+    """
+
+    MOVES = ((1, 0), (0, 1), (-1, 0), (0, -1))  # Right, up, left, down.
+
+    def __init__(self, length: int = 10) -> None:
+        _require_at_least(length=(length, 1))
+        self.length = length
+        self.observation_space = spaces.Box(-1, 1, (2,), np.float32)
+        self.action_space = spaces.Discrete(len(self.MOVES))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._cue, self._step, self._x = int(self.np_random.choice([-1, 1])), 0, 0
+        return np.array([0, self._cue], np.float32), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        along, across = self.MOVES[action]
+        arm = across if self._x == self.length else 0  # Only the last step can start there.
+        self._x, self._step = min(max(self._x + along, 0), self.length), self._step + 1
+        last = self._step > self.length
+        reward = float(arm == self._cue) if last else -(self._x < self._step) / self.length
+        return np.array([self._x == self.length, arm], np.float32), reward, last, False, {}
+
+
 def _require_at_least(**settings: tuple[Any, int]) -> None:
     for name, (value, least) in settings.items():
         if not isinstance(value, int | np.integer) or value < least:
