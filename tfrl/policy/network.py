@@ -58,7 +58,7 @@ class Network(keras.Model):
     def _create_variables(self) -> None:
         obs = [tf.zeros([1, 1, *field.shape], field.dtype) for field in self.task.obs.fields]
         is_first, action = tf.ones([1, 1], tf.bool), tf.zeros([1, 1, self.task.action_size])
-        features = self._inputs(obs, tf.zeros([1, 1]), is_first, action)
+        features = self.core_inputs(obs, tf.zeros([1, 1]), is_first, action)
         self.state_size = self.task.action_size
         if self.core:
             build_core(self.core, features.shape)
@@ -109,7 +109,7 @@ class Network(keras.Model):
         state: tf.Tensor,
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The core's outputs, `[T, B, D]`, and its packed state if it has one."""
-        features = self._inputs(obs, reward, is_first, previous)
+        features = self.core_inputs(obs, reward, is_first, previous)
         if not self.core:
             return features, []
         initial = self.core.initial_state(1)
@@ -121,9 +121,10 @@ class Network(keras.Model):
         features, memory = self.core(features, is_first, unpack_state(packed, initial))
         return features, [pack_state(memory)]
 
-    def _inputs(
+    def core_inputs(
         self, obs: Sequence[tf.Tensor], reward: tf.Tensor, is_first: tf.Tensor, previous: tf.Tensor
     ) -> tf.Tensor:
+        """What the core reads, `[T, B, F]`. `previous` is the action applied before each row."""
         encoded = self.encoder(self._rows(obs))
         if encoded.shape.rank != 2:
             raise ConfigError(f"An encoder must return [N, features], not {encoded.shape}.")

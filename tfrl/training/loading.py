@@ -24,7 +24,7 @@ def load_policy(source: str | Path) -> Policy:
         return RemotePolicy(address.parse(str(source)))
     if version := layout.find(_path(source)):
         return runtimes.load(version)
-    network, config = _network(checkpoint.read(source))
+    network, config = load_network(checkpoint.read(source))
     from tfrl.policy.graph import live_policy
 
     return live_policy(network, config)
@@ -39,7 +39,7 @@ def export(source: str | Path, export_dir: str | Path, format: str = "saved_mode
     if address.is_address(source) or (layout.find(path) and not checkpoint.candidates(path)):
         raise ConfigError(f"{source} is already exported. Give its run directory or checkpoint.")
     layout.require_room(Path(export_dir).expanduser(), format)
-    network, config = _network(checkpoint.read(source))
+    network, config = load_network(checkpoint.read(source))
     from tfrl.serving.export import export_network
 
     return export_network(network, config, export_dir, format)
@@ -51,7 +51,7 @@ def _path(source: Any) -> Path:
     return Path(source).expanduser()
 
 
-def _network(saved: checkpoint.Checkpoint) -> tuple[Any, Config]:
+def load_network(saved: checkpoint.Checkpoint) -> tuple[Any, Config]:
     config = plain.from_plain(saved.config)
     plain.refuse_unsaved(config.model, "model")
     resolved = config.replace(model=resolve_model(config.model, may_import=False))
