@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import reprlib
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -34,6 +35,17 @@ def suggest(name: object, known: Iterable[str]) -> str:
         return f"Did you mean {by_lower[nearest[0]]!r}?"
     options = sorted(by_lower.values())
     return f"Choose from: {', '.join(options[:40])}{', ...' if len(options) > 40 else ''}."
+
+
+def check_version(
+    found: object, known: int, source: object, error: type[Error] = CheckpointError
+) -> None:
+    """Refuses a stored format that this tfrl does not know."""
+    if found != known:
+        raise error(
+            f"{source} has format version {reprlib.repr(found)}, and this tfrl reads version "
+            f"{known}. Upgrade tfrl."
+        )
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,6 +1,7 @@
-"""Writing files so that a crash leaves either the old contents or the new."""
+"""Writing files so that a crash leaves either the old contents or the new, and reading them."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,24 @@ def sync_directory(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def read_at_most(path: Path, limit: int) -> bytes:
+    """Raises a `ValueError`, which the caller words as damage."""
+    if _regular(path).stat().st_size > limit:
+        raise ValueError(f"{path.name} is larger than the limit of {limit:,} bytes")
+    return path.read_bytes()
+
+
+def digest(path: Path) -> str:
+    with _regular(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _regular(path: Path) -> Path:
+    if path.exists() and not path.is_file():  # A pipe or a device might never end.
+        raise ValueError(f"{path.name} is not a regular file")
+    return path
 
 
 def numbered(directory: Path) -> list[Path]:

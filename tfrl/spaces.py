@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,9 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrl.errors import ConfigError, DataError
+
+MAX_NUMBERS = 1 << 25  # In one observation or action, with discrete values one-hot.
+MAX_FIELDS = 10_000
 
 Path = tuple[Any, ...]
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -32,6 +36,12 @@ class Field:
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
+
+    @functools.cached_property
+    def width(self) -> int:
+        """How many numbers it is to a model, which sees discrete values one-hot."""
+        is_one_hot = self.is_discrete and not self.is_binary
+        return int(self.counts.sum(dtype=float)) if is_one_hot else self.size
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -133,9 +143,23 @@ class Layout:
                 number += 1
                 name = f"{stem}_{number}"
             taken.add(name)
+            if len(taken) > MAX_FIELDS:
+                raise ConfigError(
+                    f"The {root} space has more than the limit of {MAX_FIELDS:,} parts. Join some "
+                    "into one Box."
+                )
             self.fields.append(Field(path, _label(root, path), name, leaf))
         if not self.fields or not all(field.size for field in self.fields):
             raise ConfigError(f"The {root} space {space} has an empty part; remove it.")
+        self.width = sum(field.width for field in self.fields)
+        widest = [int(field.counts.max()) for field in self.fields if field.is_discrete]
+        # A policy pads the choices of every discrete action to the largest.
+        table = max(widest, default=0) * sum(f.size for f in self.fields if f.is_discrete)
+        if (numbers := max(self.width, table * (root == "action"))) > MAX_NUMBERS:
+            raise ConfigError(
+                f"The {root} space takes {numbers:,} numbers, with discrete values one-hot, and "
+                f"the limit is {MAX_NUMBERS:,}. Shrink it, or use a Box for a quantity."
+            )
 
     def flatten(self, value: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """One array for each field. `batch` is the leading shape that every array has."""
@@ -232,12 +256,24 @@ def _bound_to_json(bound: np.ndarray) -> Any:
 
 
 def from_json(value: Mapping[str, Any]) -> spaces.Space:
-    """The inverse of `to_json`."""
+    """The inverse of `to_json`. A few bytes can state a huge space, so it is measured first."""
+    if (size := _stated_size(value)) > MAX_NUMBERS:
+        raise ValueError(f"a space of {size:,} numbers is past the limit of {MAX_NUMBERS:,}")
+    return _from_json(value)
+
+
+def _stated_size(value: Mapping[str, Any]) -> int:
+    parts = [part[1] if value["type"] == "Dict" else part for part in value.get("spaces", ())]
+    own = math.prod(abs(int(size)) for size in value.get("shape", ())[:64])
+    return sum(map(_stated_size, parts)) + own * ("shape" in value)
+
+
+def _from_json(value: Mapping[str, Any]) -> spaces.Space:
     match value["type"]:
         case "Dict":
-            return spaces.Dict([(key, from_json(part)) for key, part in value["spaces"]])
+            return spaces.Dict([(key, _from_json(part)) for key, part in value["spaces"]])
         case "Tuple":
-            return spaces.Tuple([from_json(part) for part in value["spaces"]])
+            return spaces.Tuple([_from_json(part) for part in value["spaces"]])
         case "Discrete":
             return spaces.Discrete(value["n"], start=value["start"])
         case "MultiDiscrete":

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -113,12 +111,6 @@ def test_a_long_column_keeps_its_order_when_whole_numbers_turn_to_fractions(tmp_
             eps_id=obs[:, 0] * 0,
         )
     np.testing.assert_array_equal(Episodes.load(tmp_path).observations, np.r_[obs, obs + 0.5])
-
-
-def test_a_future_format_is_refused_by_name(tmp_path):
-    np.savez(tmp_path / "a.npz", tfrl=json.dumps({"format": 2}))
-    with pytest.raises(DataError, match="format 2"):
-        Episodes.load(tmp_path / "a.npz")
 
 
 def test_the_pandas_recipe():

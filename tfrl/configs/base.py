@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from tfrl.configs import text
 from tfrl.errors import ConfigError, suggest
 
 
@@ -58,11 +59,12 @@ class Settings(pydantic.BaseModel):
 
     def __init__(self, **values: Any) -> None:
         known = type(self).model_fields
-        for key in values:
+        for key, value in values.items():
             if key not in known:
                 raise ConfigError(
                     f"{type(self).__name__} has no setting {key!r}. {suggest(key, known)}"
                 )
+            text.require_small(value, f"`{key}`")
         try:
             super().__init__(**values)
         except pydantic.ValidationError as error:

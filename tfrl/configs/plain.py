@@ -14,9 +14,9 @@ from tfrl.configs.models import MODELS, CustomConfig
 from tfrl.configs.off_policy import ApexConfig, DQNConfig
 from tfrl.configs.offline import BCConfig, DTConfig
 from tfrl.configs.on_policy import A2CConfig, A3CConfig, IMPALAConfig, PGConfig, PPOConfig
-from tfrl.errors import ConfigError, suggest
+from tfrl.configs.text import FORMAT_VERSION, MAX_DEPTH, dump
+from tfrl.errors import ConfigError, check_version, suggest
 
-FORMAT_VERSION = 1
 CONFIGS: dict[str, type[Config]] = {
     cls.algo: cls
     for cls in (PGConfig, A2CConfig, A3CConfig, PPOConfig, IMPALAConfig, DQNConfig, ApexConfig)
@@ -53,14 +53,15 @@ def as_plain(value: Any, is_argument: bool = False) -> Any:
 def from_plain(values: Mapping[str, Any]) -> Config:
     values = dict(values)
     version, algo = values.pop("format_version", FORMAT_VERSION), values.pop("algo", "ppo")
-    if version != FORMAT_VERSION:
-        raise ConfigError(
-            f"This config has format version {version!r}, and this tfrl reads version "
-            f"{FORMAT_VERSION}. Upgrade tfrl."
-        )
+    check_version(version, FORMAT_VERSION, "This config", ConfigError)
     if not isinstance(algo, str) or algo not in CONFIGS:
         raise ConfigError(f"Unknown algorithm {algo!r}. {suggest(algo, CONFIGS)}")
     return CONFIGS[algo](**{str(key): value for key, value in values.items()})
+
+
+def require_storable(config: Config) -> None:
+    """Raises now what would otherwise stop the first checkpoint."""
+    dump(to_plain(config))
 
 
 def refuse_unsaved(value: Any, key: str = "") -> None:
@@ -80,6 +81,8 @@ def refuse_unsaved(value: Any, key: str = "") -> None:
 
 def override(values: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
     """`values` with one dotted key set. Naming another model keeps the settings that it has."""
+    if key.count(".") >= MAX_DEPTH:
+        raise ConfigError(f"`{key[:40]}...` is past a config's limit of {MAX_DEPTH} levels.")
     values = dict(values)
     head, _, rest = key.partition(".")
     if head == "model":

@@ -2,17 +2,20 @@
 
 import codecs
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, check_version
 
+FORMAT_VERSION = 1  # Of a config, and of the run directory that it lies in.
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 200_000  # Counted after aliases are expanded.
+MAX_VALUES = 100_000  # Counted after aliases are expanded.
 
+_BULK = "Keep bulk data in a file of its own, and give its path."
 _TUPLE = "tag:yaml.org,2002:python/tuple"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 # YAML 1.2's scalars, plus 1_000. PyYAML follows 1.1: `3e-4` is text, `010` is 8, `no` is false.
@@ -28,10 +31,12 @@ _SCALARS = {
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-    depth = 0
+    depth = count = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
+        self.depth, self.count = self.depth + 1, self.count + 1
+        if self.count > MAX_VALUES:
+            raise yaml.YAMLError(f"it has more than the limit of {MAX_VALUES} values")
         if self.depth > MAX_DEPTH:
             raise yaml.YAMLError(f"values are nested more than {MAX_DEPTH} deep")
         node = super().compose_node(parent, index)
@@ -42,20 +47,10 @@ class _Loader(yaml.SafeLoader):
         return tuple(self.construct_sequence(node, deep=True))
 
     def construct_document(self, node: Any) -> Any:
-        pending, count = [(node, 0)], 0
-        while pending:  # Aliases can make a small file stand for a huge or endless value.
-            part, depth = pending.pop()
-            if isinstance(part, yaml.MappingNode):
-                _refuse_repeats(part)
-                inner = [item for pair in part.value for item in pair]
-            else:
-                inner = part.value if isinstance(part, yaml.SequenceNode) else []
-            count += len(inner)
-            if count > MAX_VALUES or depth > MAX_DEPTH:
-                raise yaml.YAMLError(
-                    f"it expands to more than {MAX_VALUES} values or {MAX_DEPTH} levels"
-                )
-            pending += [(item, depth + 1) for item in inner]
+        if _is_too_large(node, _nodes_in):  # Aliases let a small file stand for a huge value.
+            raise yaml.YAMLError(
+                f"it expands to more than {MAX_VALUES} values or {MAX_DEPTH} levels"
+            )
         return super().construct_document(node)
 
 
@@ -79,6 +74,32 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value)
 _Loader.add_constructor(_TUPLE, _Loader.construct_tuple)
 _Dumper.add_representer(tuple, lambda dumper, data: dumper.represent_sequence(_TUPLE, data, True))
 _Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def _is_too_large(root: Any, parts: Callable[[Any], list[Any]]) -> bool:
+    """Walks without recursion, and stops at a limit even if a value holds itself."""
+    pending, count = [(root, 1)], 1
+    while pending:
+        value, depth = pending.pop()
+        inner = parts(value)
+        count += len(inner)
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            return True
+        pending += [(item, depth + 1) for item in inner]
+    return False
+
+
+def _nodes_in(node: yaml.Node) -> list[Any]:
+    if isinstance(node, yaml.MappingNode):
+        _refuse_repeats(node)
+        return [item for pair in node.value for item in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
+
+
+def _values_in(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    return list(value) if isinstance(value, list | tuple) else []
 
 
 def _refuse_repeats(mapping: yaml.MappingNode) -> None:
@@ -105,7 +126,7 @@ def parse(text: str, source: object) -> Any:
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise ConfigError(f"{source} is not valid YAML{where}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError, IndexError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise ConfigError(f"{source} cannot be read: {error}.") from None
 
 
@@ -126,8 +147,24 @@ def read(path: str | Path) -> dict[str, Any]:
     values = parse(text, path)
     if values is not None and not isinstance(values, dict):
         raise ConfigError(f"{path} should hold settings as `key: value` lines.")
-    return {str(key): value for key, value in (values or {}).items()}
+    values = {str(key): value for key, value in (values or {}).items()}
+    check_version(values.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path, ConfigError)
+    return values
+
+
+def require_small(value: Any, name: str) -> None:
+    """Holds values that come from Python to the limits of a file, which will have to store them."""
+    if _is_too_large(value, _values_in):
+        raise ConfigError(
+            f"{name} is past a config's limits of {MAX_VALUES:,} values and {MAX_DEPTH} levels. "
+            f"{_BULK}"
+        )
 
 
 def dump(values: dict[str, Any]) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    """Never gives what `read` would refuse."""
+    require_small(values, "The config")
+    text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    if len(text.encode()) > MAX_BYTES:
+        raise ConfigError(f"As YAML, the config is past the limit of {MAX_BYTES:,} bytes. {_BULK}")
+    return text

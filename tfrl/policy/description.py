@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from tfrl.errors import CheckpointError
+from tfrl.errors import CheckpointError, check_version
 from tfrl.policy.task import Task
 
 FORMAT_VERSION = 1
@@ -70,12 +70,4 @@ def warn_if_far(target_return: float, return_range: Sequence[float]) -> None:
         logging.getLogger("tfrl").warning(
             f"`target_return` {target_return:g} is far outside the data's returns, {low:g} to "
             f"{high:g}. A Decision Transformer can only act as some of its data did."
-        )
-
-
-def check_version(found: object, known: int, source: object) -> None:
-    if found != known:
-        raise CheckpointError(
-            f"{source} has format version {found!r}, and this tfrl reads version {known}. "
-            "Upgrade tfrl."
         )

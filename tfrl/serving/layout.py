@@ -1,7 +1,6 @@
 """An export on the disk: numbered versions, each a model with its description and checksums."""
 
 import contextlib
-import hashlib
 import itertools
 import os
 import shutil
@@ -17,6 +16,8 @@ DESCRIPTION = "assets.extra/tfrl.json"
 CHECKSUMS = "assets.extra/SHA256SUMS"
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 MODEL_FILES = {"saved_model": "saved_model.pb", "litert": "model.tflite", "onnx": "model.onnx"}
+MAX_TEXT_BYTES = 64 << 20
+MAX_STATE = 1 << 26  # Numbers in one row of `state`.
 
 
 def format_of(version: Path) -> str | None:
@@ -61,7 +62,7 @@ def seal(draft: Path, description: Description) -> None:
     """Adds the description, and then checksums of every file as `sha256sum` writes them."""
     (draft / DESCRIPTION).parent.mkdir(exist_ok=True)
     (draft / DESCRIPTION).write_text(description.to_text(), encoding="utf-8")
-    lines = [f"{_digest(draft / name)}  {name}\n" for name in _files(draft)]
+    lines = [f"{files.digest(draft / name)}  {name}\n" for name in _files(draft)]
     (draft / CHECKSUMS).write_text("".join(lines), encoding="utf-8")
 
 
@@ -91,13 +92,16 @@ def read(version: Path) -> Description:
     if not (version / DESCRIPTION).is_file():
         raise CheckpointError(f"{version} is not a tfrl export: it has no {DESCRIPTION}.")
     with reading(version):
-        description = Description.from_text((version / DESCRIPTION).read_bytes(), version)
-        present = _files(version)
-        listed = (version / CHECKSUMS).read_text("utf-8") if (version / CHECKSUMS).exists() else ""
+        stated = files.read_at_most(version / DESCRIPTION, MAX_TEXT_BYTES)
+        description, present = Description.from_text(stated, version), _files(version)
+        if max(description.state_size, description.noise_size) > MAX_STATE:
+            raise ValueError(f"its state is past the limit of {MAX_STATE:,} numbers.")
+        sums = version / CHECKSUMS
+        listed = files.read_at_most(sums, MAX_TEXT_BYTES).decode() if sums.exists() else ""
         for digest, name in (line.split(maxsplit=1) for line in listed.splitlines() if line):
             if name not in present:
                 raise ValueError(f"{name} is missing.")
-            if _digest(version / name) != digest:
+            if files.digest(version / name) != digest:
                 raise ValueError(f"{name} does not match its checksum in {CHECKSUMS}.")
         if not format_of(version):
             raise ValueError(f"it has none of {', '.join(MODEL_FILES.values())}.")
@@ -119,8 +123,3 @@ def reading(version: Path) -> Iterator[None]:
 def _files(version: Path) -> list[str]:
     found = (path for path in version.rglob("*") if path.is_file())
     return sorted(path.relative_to(version).as_posix() for path in found)
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

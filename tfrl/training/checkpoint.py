@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import operator
 import re
 import uuid
 import zipfile
@@ -19,14 +20,13 @@ import numpy as np
 
 from tfrl import files
 from tfrl.configs import text
-from tfrl.errors import CheckpointError
-from tfrl.policy.description import check_version
+from tfrl.errors import CheckpointError, check_version
 from tfrl.policy.task import Task
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{8}\.npz")
-_MAX_MANIFEST_BYTES = 64 << 20
+MAX_MANIFEST_BYTES = 64 << 20
 _log = logging.getLogger("tfrl")
 
 
@@ -45,13 +45,24 @@ class Checkpoint:
     def arrays(self, group: str) -> dict[str, np.ndarray]:
         """The arrays of `model`, `learner` or `plan`."""
         try:
-            with np.load(self.arrays_file, allow_pickle=False) as archive:
-                if any(m.compress_type != zipfile.ZIP_STORED for m in archive.zip.infolist()):
+            with zipfile.ZipFile(self.arrays_file) as archive:
+                members = archive.infolist()
+                if sum(m.file_size for m in members) > self.arrays_file.stat().st_size or any(
+                    m.compress_type != zipfile.ZIP_STORED for m in members
+                ):
                     raise ValueError("it is compressed, and could expand without limit")
-                names = [name for name in archive.files if name.startswith(f"{group}/")]
-                return {name.removeprefix(f"{group}/"): archive[name] for name in names}
-        except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+                return {
+                    m.filename.removeprefix(f"{group}/").removesuffix(".npy"): _array(archive, m)
+                    for m in members
+                    if m.filename.startswith(f"{group}/")
+                }
+        except Exception as error:  # Damage shows in too many ways to list.
             raise DamagedError(f"{self.arrays_file} is damaged: {error}") from None
+
+
+def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def write(
@@ -73,10 +84,18 @@ def write(
             **task.to_json(),
             "state": state,
             "arrays": arrays_file.name,
-            "arrays_sha256": _file_digest(arrays_file),
+            "arrays_sha256": files.digest(arrays_file),
         }
+        data = json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode()
+        if len(data) > MAX_MANIFEST_BYTES:  # It could not be read back.
+            arrays_file.unlink()
+            raise CheckpointError(
+                f"Cannot write the checkpoint {directory}: its manifest is past the limit of "
+                f"{MAX_MANIFEST_BYTES:,} bytes. Lower `metrics_window`, or give each large Box one "
+                "bound for all of its elements."
+            )
         with files.replacing(directory / MANIFEST) as file:
-            file.write(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode())
+            file.write(data)
         for old in directory.iterdir():
             if old != arrays_file and _ARRAYS.fullmatch(old.name.removesuffix(files.PARTIAL)):
                 old.unlink()
@@ -108,9 +127,7 @@ def read(path: str | Path) -> Checkpoint:
 def _read(directory: Path) -> Checkpoint:
     source = directory / MANIFEST
     try:
-        if source.stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError(f"it is larger than {_MAX_MANIFEST_BYTES} bytes")
-        manifest = json.loads(source.read_bytes())
+        manifest = json.loads(files.read_at_most(source, MAX_MANIFEST_BYTES))
         check_version(manifest["format_version"], FORMAT_VERSION, source)
         if manifest.pop("sha256") != _digest(manifest):
             raise ValueError("its checksum does not match")
@@ -118,8 +135,10 @@ def _read(directory: Path) -> Checkpoint:
             raise ValueError(f"it names the file {manifest['arrays']!r}")
         config = dict(text.parse("\n".join(manifest["config"]), source))
         task, state = Task.from_json(manifest), dict(manifest["state"])
+        if not 0 <= operator.index(state["tally"]["timesteps"]) < 2**63:
+            raise ValueError("its count of steps is impossible")
         source = directory / manifest["arrays"]
-        if _file_digest(source) != manifest["arrays_sha256"]:
+        if files.digest(source) != manifest["arrays_sha256"]:
             raise ValueError("its checksum does not match")
     except CheckpointError:
         raise
@@ -130,8 +149,3 @@ def _read(directory: Path) -> Checkpoint:
 
 def _digest(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,14 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
-from tfrl.errors import ConfigError
+from tfrl.configs.offline import DTConfig
+from tfrl.errors import CheckpointError, ConfigError
 from tfrl.policy.policy import Policy
 from tfrl.serving import address, layout, runtimes
 from tfrl.serving.client import RemotePolicy
-from tfrl.training import checkpoint
+from tfrl.training import checkpoint, sizes
 
 
 def load_policy(source: str | Path) -> Policy:
@@ -55,9 +58,16 @@ def load_network(saved: checkpoint.Checkpoint) -> tuple[Any, Config]:
     config = plain.from_plain(saved.config)
     plain.refuse_unsaved(config.model, "model")
     resolved = config.replace(model=resolve_model(config.model, may_import=False))
+    if isinstance(config, DTConfig) and None in (config.horizon, config.target_return):
+        raise CheckpointError(f"{saved.path} is damaged: it lacks `horizon` or `target_return`.")
+    sizes.require_room_to_act(config, saved.task, saved)
+    values = saved.arrays("model")
+    for name, value in values.items():
+        if value.dtype.kind not in "biuf" or np.isnan(value).any():
+            raise CheckpointError(f"{saved.path} is damaged: the weight {name!r} is not numbers.")
     from tfrl.models import weights
     from tfrl.policy.graph import make_network
 
     network = make_network(resolved, saved.task, saved.state["tally"]["timesteps"])
-    weights.set_weights(weights.named_variables(network), saved.arrays("model"))
+    weights.set_weights(weights.named_variables(network), values)
     return network, config

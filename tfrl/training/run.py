@@ -88,8 +88,9 @@ def train(
     limits = Limits(stop_return, stop_steps, stop_seconds)
     if resume and run_dir is None:
         raise ConfigError("`resume` needs the `run_dir` to continue.")
+    stored = stored_config(run_dir, required=config is None) if resume else {}  # Checks its format.
     if config is None:
-        config = plain.from_plain(stored_config(run_dir, required=True) if resume else {})
+        config = plain.from_plain(stored)
     if not isinstance(config, Config):
         raise ConfigError(
             f"`config` must be a config, such as tfrl.PPOConfig(...), not {config!r}."

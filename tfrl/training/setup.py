@@ -15,13 +15,12 @@ from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 from tfrl.envs.vector import FirstOfVector
 from tfrl.errors import ConfigError
 from tfrl.policy.task import Task
-from tfrl.training import checkpoint, offline_data, runtime
+from tfrl.training import checkpoint, offline_data, runtime, sizes
 
 if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
 
 _log = logging.getLogger("tfrl")
-_DT_MODEL = "horizon", "max_seq_len", "embed_dim", "num_layers", "num_heads"
 
 
 def build(
@@ -29,6 +28,7 @@ def build(
 ) -> "Algorithm":
     """`default_task` gives the spaces where there is no environment."""
     plain.refuse_unsaved(config)
+    plain.require_storable(config)
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     for module in config.imports:
@@ -47,6 +47,7 @@ def build(
         config, resolved = config.replace(**found), resolved.replace(data=data, **found)
     for notice in resolved.notices():
         _log.warning(notice)
+    sizes.require_room_to_train(resolved, task, saved)
     runtime.prepare(config, task)
 
     from tfrl.training.algorithm import Algorithm
@@ -90,7 +91,7 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
     stored = plain.from_plain(saved.config)
     given = {key for key in config.model_fields_set if getattr(config, key) is not None}
     if isinstance(config, DTConfig) and isinstance(stored, DTConfig):
-        config = config.replace(**{k: getattr(stored, k) for k in _DT_MODEL if k not in given})
+        config = config.replace(**{k: getattr(stored, k) for k in sizes.DT_SIZES if k not in given})
     if "model" not in given:
         for module in config.imports:
             registry.import_module(module)

@@ -9,8 +9,7 @@ from typing import Any
 from tfrl import files
 from tfrl.compat.rllib import keys, unused_keys
 from tfrl.configs import plain, text
-from tfrl.errors import CheckpointError
-from tfrl.policy.description import check_version
+from tfrl.errors import CheckpointError, check_version
 from tfrl.training import checkpoint
 
 FORMAT_VERSION = 1

@@ -15,10 +15,10 @@ from gymnasium import spaces
 
 from tfrl.data import columns, limits
 from tfrl.data.columns import Chunk, Tree
-from tfrl.errors import DataError, import_extra
+from tfrl.errors import DataError, check_version, import_extra
 from tfrl.spaces import Layout, from_json, to_json
 
-FORMAT = 1  # Of the files that `Episodes.save` writes.
+FORMAT_VERSION = 1  # Of the files that `Episodes.save` writes.
 _HEADER = "tfrl"
 _CHUNK_BYTES = 1 << 19
 
@@ -160,11 +160,7 @@ def _slices(
 
 def _read_saved(name: str, archive: zipfile.ZipFile) -> Iterator[Chunk]:
     header = json.loads(str(_Npy(archive, _HEADER).whole))
-    if header["format"] != FORMAT:
-        raise DataError(
-            f"{name} is in format {header['format']}, and this tfrl reads format {FORMAT}. "
-            "Upgrade tfrl."
-        )
+    check_version(header["format_version"], FORMAT_VERSION, name, DataError)
     declared = from_json(header["observation_space"]), from_json(header["action_space"])
     found = {key: _Npy(archive, key) for key in ("rewards", "terminated", "truncated", "cut")}
     for role, root, space in zip(("obs", "actions"), ("obs", "action"), declared, strict=True):
@@ -185,7 +181,7 @@ def write_saved(
 ) -> None:
     """Writes the whole file or nothing."""
     header = {
-        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
         "observation_space": to_json(observation_space),
         "action_space": to_json(action_space),
         "inferred": inferred,
