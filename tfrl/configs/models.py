@@ -52,6 +52,8 @@ class MemoryConfig(ModelConfig):
     """Feeds the previous action to the memory."""
     use_prev_reward: bool = False
     """Feeds the previous reward too. The policy then cannot act without one."""
+    use_episode_step: bool = False
+    """Feeds the number of steps since the episode began, for tasks that run to a timetable."""
 
 
 class LSTMConfig(MemoryConfig):

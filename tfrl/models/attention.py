@@ -18,9 +18,15 @@ class LayerNorm(keras.layers.Layer):
         self.shift = self.add_weight(inputs_shape[-1:], "zeros", name="shift")
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self.rescale(self.standardize(inputs))
+
+    @staticmethod
+    def standardize(inputs: tf.Tensor) -> tf.Tensor:
         centred = inputs - tf.reduce_mean(inputs, -1, keepdims=True)
-        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
-        return centred * tf.math.rsqrt(variance + 1e-5) * self.scale + self.shift
+        return centred * tf.math.rsqrt(tf.reduce_mean(centred * centred, -1, keepdims=True) + 1e-5)
+
+    def rescale(self, standard: tf.Tensor) -> tf.Tensor:
+        return standard * self.scale + self.shift
 
 
 class RelativeAttention(keras.layers.Layer):

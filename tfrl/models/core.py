@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -34,6 +35,18 @@ def unpack_state(vector: tf.Tensor, like: Any) -> Any:
         for part, leaf in zip(parts, leaves, strict=True)
     ]
     return tf.nest.pack_sequence_as(like, shaped)
+
+
+def episode_steps(is_first: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
+    """How many rows of its episode precede each of `[T, B]`, if `before`, `[B]`, precede row 0."""
+    rows = np.arange(is_first.shape[0], dtype=np.float32)
+    begun = tf.transpose(is_first)[None] & (rows <= rows[:, None, None])  # [T, B, T]
+    return rows[:, None] - tf.reduce_max(tf.where(begun, rows, -before[:, None]), -1)
+
+
+def sinusoids(x: tf.Tensor, frequencies: np.ndarray) -> tf.Tensor:
+    angles = x[..., None] * frequencies.astype(np.float32)
+    return tf.concat([tf.sin(angles), tf.cos(angles)], -1)
 
 
 def scan(

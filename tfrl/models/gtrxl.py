@@ -9,11 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.models.attention import LayerNorm, RelativeAttention
+from tfrl.models.core import episode_steps
 from tfrl.models.mlp import MLP, linear
 
 
 class GTrXLState(NamedTuple):
-    memories: tuple[tf.Tensor, ...]  # Each layer's last M inputs, oldest first: [B, M, D].
+    # Each layer's last M inputs, oldest first: [B, M, D]. They are kept standardised, which is the
+    # costly half of a layer norm and depends on no weight.
+    memories: tuple[tf.Tensor, ...]
     age: tf.Tensor  # [B]: how many of those belong to the current episode.
 
 
@@ -56,10 +59,13 @@ class Block(keras.layers.Layer):
         for layer in (*norms, self.attention, self.mlp, *gates):
             layer.build(rows_shape)
 
-    def call(self, rows: tf.Tensor, allowed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Maps memory and inputs, `[B, M + T, D]`, to `[B, T, D]` and the attention weights."""
-        attended, weights = self.attention(self.attention_norm(rows), allowed)
-        x = self.attention_gate(rows[:, -allowed.shape[1] :], tf.nn.relu(attended))
+    def call(self, x: tf.Tensor, rows: tf.Tensor, allowed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The next `x`, `[B, T, D]`, and the attention weights.
+
+        `rows`, `[B, M + T, D]`, are the memory and then `x`, standardised.
+        """
+        attended, weights = self.attention(self.attention_norm.rescale(rows), allowed)
+        x = self.attention_gate(x, tf.nn.relu(attended))
         return self.mlp_gate(x, tf.nn.relu(self.mlp(self.mlp_norm(x)))), weights
 
 
@@ -110,8 +116,7 @@ class GTrXL(keras.layers.Layer):
         length = inputs.shape[0]
         steps = np.arange(length, dtype=np.float32)
         # Where each step's episode began, counting from this call's first step: [B, T].
-        begun = tf.transpose(is_first)[:, None] & (steps[None] <= steps[:, None])
-        start = tf.reduce_max(tf.where(begun, steps, -state.age[:, None, None]), -1)
+        start = steps - tf.transpose(episode_steps(is_first, state.age))
         keys = np.arange(-self.memory, length, dtype=np.float32)
         in_window = (keys <= steps[:, None]) & (keys >= steps[:, None] - self.memory)
         allowed = (keys >= start[:, :, None]) & in_window  # [B, T, M + T]
@@ -120,9 +125,9 @@ class GTrXL(keras.layers.Layer):
         x = self.embed(tf.transpose(inputs, [1, 0, 2]))
         memories, attention = [], []
         for block, memory in zip(self.blocks, state.memories, strict=True):
-            rows = tf.concat([tf.stop_gradient(memory), x], 1)
+            rows = tf.concat([tf.stop_gradient(memory), LayerNorm.standardize(x)], 1)
             memories.append(tf.where(kept, rows[:, length:], 0.0))
-            x, weights = block(rows, allowed)
+            x, weights = block(x, rows, allowed)
             attention.append(weights)
         age = tf.minimum(length - start[:, -1], self.memory)
         return tf.transpose(x, [1, 0, 2]), GTrXLState(tuple(memories), age), attention

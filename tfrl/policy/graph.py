@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.compiling import Compiled
+from tfrl.compiling import Compiled, tune_xla
 from tfrl.configs.common import Config
 from tfrl.configs.off_policy import QConfig
 from tfrl.configs.offline import DTConfig
@@ -33,6 +33,7 @@ def make_network(config: Config, task: Task, timesteps: int = 0) -> Network:
             f"tfrl needs Keras on TensorFlow, not {keras.backend.backend()}. Set the environment "
             "variable KERAS_BACKEND=tensorflow before Keras is imported."
         )
+    tune_xla()
     with seeded(config.seed):
         kind: Any = DecisionNetwork if isinstance(config, DTConfig) else Network
         network = kind(config, task)

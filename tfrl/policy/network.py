@@ -12,7 +12,7 @@ from tfrl.configs.common import Config
 from tfrl.configs.models import CustomConfig, MemoryConfig
 from tfrl.configs.off_policy import QConfig
 from tfrl.errors import ConfigError
-from tfrl.models.core import pack_state, unpack_state
+from tfrl.models.core import episode_steps, pack_state, sinusoids, unpack_state
 from tfrl.models.dnc import DNC
 from tfrl.models.encoder import Encoder
 from tfrl.models.gtrxl import GTrXL
@@ -24,12 +24,14 @@ from tfrl.policy.heads import Outputs, PolicyHead, QHead
 from tfrl.policy.task import Task
 
 CORES = {"lstm": LSTM, "gru": GRU, "gtrxl": GTrXL, "dnc": DNC}
+_CLOCK = np.pi / 2 / 2.5 ** np.arange(8)  # Periods of 4 to 2,400 steps.
 
 
 class Network(keras.Model):
     """Every algorithm's model.
 
-    Its state is `[B, state_size]`: the previous applied action, then the core's packed state.
+    Its state is `[B, state_size]`: the previous applied action, the episode's step if it is an
+    input, then the core's packed state.
     """
 
     extra_inputs: dict[str, float] = {}  # noqa: RUF012  Further `[B]` inputs, with defaults.
@@ -41,6 +43,8 @@ class Network(keras.Model):
         self.task, self.actions = task, Actions(task)
         self.reads_action = model.has_memory and model.use_prev_action
         self.reads_reward = model.has_memory and model.use_prev_reward
+        self.reads_step = model.has_memory and model.use_episode_step
+        self.core_offset = task.action_size + self.reads_step  # In the state.
         custom = model.encoder and user_layer(model.encoder, model.encoder_kwargs)
         self.encoder = Encoder(task.obs, config.normalize_observations, custom)
         scales_reward = self.reads_reward and config.normalize_observations
@@ -58,8 +62,9 @@ class Network(keras.Model):
     def _create_variables(self) -> None:
         obs = [tf.zeros([1, 1, *field.shape], field.dtype) for field in self.task.obs.fields]
         is_first, action = tf.ones([1, 1], tf.bool), tf.zeros([1, 1, self.task.action_size])
-        features = self.core_inputs(obs, tf.zeros([1, 1]), is_first, action)
-        self.state_size = self.task.action_size
+        self.state_size = self.core_offset
+        own = tf.zeros([1, self.core_offset])
+        features = self.core_inputs(obs, tf.zeros([1, 1]), is_first, action, own)
         if self.core:
             build_core(self.core, features.shape)
             state = self.core.initial_state(1)
@@ -108,21 +113,27 @@ class Network(keras.Model):
         previous: tf.Tensor,
         state: tf.Tensor,
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """The core's outputs, `[T, B, D]`, and its packed state if it has one."""
-        features = self.core_inputs(obs, reward, is_first, previous)
+        """The core's outputs, `[T, B, D]`, and the parts of the next state that follow the action."""
+        features = self.core_inputs(obs, reward, is_first, previous, state)
         if not self.core:
             return features, []
+        clock = [self._steps(is_first, state)[-1, :, None] + 1] if self.reads_step else []
         initial = self.core.initial_state(1)
         if not tf.nest.flatten(initial):
-            return self.core(features, is_first, initial)[0], []
+            return self.core(features, is_first, initial)[0], clock
         # A client may send anything, even NaN, as the state of an episode's first step.
-        packed = state[:, self.task.action_size :]
+        packed = state[:, self.core_offset :]
         packed = tf.where(is_first[0, :, None], pack_state(initial), packed)
         features, memory = self.core(features, is_first, unpack_state(packed, initial))
-        return features, [pack_state(memory)]
+        return features, [*clock, pack_state(memory)]
 
     def core_inputs(
-        self, obs: Sequence[tf.Tensor], reward: tf.Tensor, is_first: tf.Tensor, previous: tf.Tensor
+        self,
+        obs: Sequence[tf.Tensor],
+        reward: tf.Tensor,
+        is_first: tf.Tensor,
+        previous: tf.Tensor,
+        state: tf.Tensor,
     ) -> tf.Tensor:
         """What the core reads, `[T, B, F]`. `previous` is the action applied before each row."""
         encoded = self.encoder(self._rows(obs))
@@ -137,7 +148,12 @@ class Network(keras.Model):
             parts.append(tf.where(first, 0.0, reward[..., None]))
         if len(parts) > 1:  # Tells "none yet" from an action or a reward that encodes as zero.
             parts.append(tf.cast(first, tf.float32))
+        if self.reads_step:
+            parts.append(0.5 * sinusoids(self._steps(is_first, state), _CLOCK))
         return self.torso(tf.concat(parts, -1))
+
+    def _steps(self, is_first: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
+        return episode_steps(is_first, tf.where(is_first[0], 0.0, state[:, self.core_offset - 1]))
 
     def _rows(self, obs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         fields = self.task.obs.fields
