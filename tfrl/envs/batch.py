@@ -34,7 +34,8 @@ class LoopBatch(EnvBatch):
 
     def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> None:
         chosen, resets = self._members(actions), self.is_last.tolist()
-        envs, write, outcomes, metrics = self._envs, self._write, [], {}
+        envs, write, rewards, metrics = self._envs, self._write, [0.0] * self.size, {}
+        terminals, ends = np.zeros((2, self.size), bool)
         self.stepping = True
         for i in active:
             self.calls += 1
@@ -42,21 +43,15 @@ class LoopBatch(EnvBatch):
                 self.check_wanted()
             if resets[i]:
                 write(i, first_observation(envs[i].reset()))
-                outcomes.append((0.0, False, False))
                 continue
             obs, reward, terminated, truncated, info = envs[i].step(chosen[i])
             write(i, obs)  # At once: the environment may reuse its array.
-            if type(reward) is not float:
-                reward = as_reward(reward)
+            rewards[i] = reward if type(reward) is float else as_reward(reward)
             if terminated or truncated:
-                metrics[i] = self.metrics_from(info)
-                outcomes.append((reward, bool(terminated), True))
-            else:
-                outcomes.append((reward, False, False))
+                terminals[i], ends[i], metrics[i] = bool(terminated), True, self.metrics_from(info)
         self.stepping = False
-        reward, terminated, is_last = zip(*outcomes, strict=True)
-        which = slice(None) if len(active) == self.size else list(active)
-        self.record(which, reward, terminated, is_last, metrics)
+        which: Any = slice(None) if len(active) == self.size else list(active)
+        self.record(which, np.array(rewards)[which], terminals[which], ends[which], metrics)
 
     def _members(self, actions: Sequence[np.ndarray]) -> list[Any]:
         layout = self.task.action
@@ -72,14 +67,22 @@ class LoopBatch(EnvBatch):
             for column, leaf in zip(rows, layout.flatten(obs), strict=True):
                 column[i] = leaf
 
-        def write_array(i: int, obs: Any) -> None:  # The common case, without the general checks.
+        # The common cases, without the general checks. `Rows.record` checks the values.
+        def write_array(i: int, obs: Any) -> None:
             if type(obs) is np.ndarray and obs.shape == shape and obs.dtype is dtype:
                 column[i] = obs
             else:
                 write(i, obs)
 
+        def write_index(i: int, obs: Any) -> None:
+            if type(obs) is np.int64 or (type(obs) is int and abs(obs) < 2**63):
+                column[i] = obs
+            else:
+                write(i, obs)
+
         column, shape, dtype = rows[0], first.shape, first.dtype
-        return write if first.path else write_array
+        is_index = shape == () and dtype == np.int64
+        return write if first.path else write_index if is_index else write_array
 
 
 class VectorBatch(EnvBatch):
