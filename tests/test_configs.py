@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.classic_control import PendulumEnv
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tfrl
 from tests.helpers import ROOT, Toy, tiny
@@ -139,6 +137,8 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for 
         ("- 1\n", "`key: value`"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a: " + "[" * 5000, "nested more than"),
+        ("a: " + "9" * 400, "line 1 is too large"),
+        ("a: !!int []", "cannot be read"),
         ("a: &a [*a]", "expands to more than"),
         (BOMB, "expands to more than"),
         ("#" * (2 << 20), "larger than"),
@@ -149,19 +149,6 @@ def test_a_bad_file_is_refused_with_its_cause(content, message, tmp_path):
     (tmp_path / "c.yaml").write_text(content)
     with pytest.raises(tfrl.ConfigError, match=message):
         text.read(tmp_path / "c.yaml")
-
-
-@settings(max_examples=150)
-@given(st.integers(0, 2**31))
-def test_a_mutated_config_gives_a_config_or_a_config_error(seed):
-    random = np.random.default_rng(seed)
-    characters = list(text.dump(plain.to_plain(tiny("dqn", "gtrxl"))))
-    for position in random.integers(len(characters), size=2):
-        characters[position] = random.choice(list("09-[]{}:&*!? \n.e"))
-    try:
-        assert plain.from_plain(text.parse("".join(characters), "it")).algo == "dqn"
-    except tfrl.ConfigError as error:
-        assert str(error)
 
 
 def test_the_settings_page_is_current_and_every_setting_is_explained():

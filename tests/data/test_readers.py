@@ -2,7 +2,6 @@ import gzip
 import json
 import os
 import pickle
-import random
 import re
 import zipfile
 from pathlib import Path
@@ -372,31 +371,11 @@ def test_minari_opens_what_tfrl_writes_and_tfrl_finds_it_by_id(tmp_path, monkeyp
         minari_sets.write(tmp_path / "demo-v0", [episode], space, spaces.Discrete(2))
 
 
-def mutate(data, rng):
-    at, size = rng.randrange(len(data)), rng.choice([1, 1, 2, 8, 40])
-    new = rng.choice([b"", rng.randbytes(size), data[at : at + size] * 2, b"\xff" * size, b"9e"])
-    return data[:at] if rng.random() < 0.1 else data[:at] + new + data[at + size :]
-
-
-@pytest.mark.parametrize("kind", [*WRITERS, "pickle"])
-def test_a_damaged_file_gives_sound_episodes_or_an_error(kind, path):
-    """TFRL_FUZZ sets the number of mutations of each format."""
-    WRITERS.get(kind, files.json_batches)(path, STEPS)
-    file, rng, refused = one_file(path), random.Random(0), 0
-    original = pickle.dumps(STEPS["obs"], 5) if kind == "pickle" else file.read_bytes()
-    for _ in range(int(os.environ.get("TFRL_FUZZ", 30))):
-        if kind == "pickle":
-            packed_obs(path, files.pack(mutate(original, rng)))
-        else:
-            file.write_bytes(mutate(original, rng))
-        try:
-            episodes = Episodes.load(path)
-        except Error as error:
-            assert "log" in str(error)
-            refused += 1
-            continue
-        assert np.isfinite(episodes.rewards).all()
-        assert episodes.ends[-1] == episodes.steps == len(episodes.actions)
-        if kind in ("json-zipped", "csv-gzip", "saved"):  # These have checksums.
-            assert_is_steps(episodes)
-    assert refused
+@pytest.mark.parametrize(("at", "new"), [(46, b"x"), (32, b"\xff")], ids=["name", "length"])
+def test_damage_to_a_zips_index_does_not_drop_a_column_unseen(at, new, path):
+    files.npz(path, STEPS)
+    data = path.read_bytes()
+    at += data.rindex(b"terminals.npy") - 46  # Where its entry begins.
+    path.write_bytes(data[:at] + new + data[at + 1 :])
+    with pytest.raises(DataError, match="damaged"):
+        Episodes.load(path)

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from tfrl.errors import ConfigError, check_version
 FORMAT_VERSION = 1  # Of a config, and of the run directory that it lies in.
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 100_000  # Counted after aliases are expanded.
+MAX_VALUES = 50_000  # Counted after aliases are expanded.
 
 _BULK = "Keep bulk data in a file of its own, and give its path."
 _TUPLE = "tag:yaml.org,2002:python/tuple"
@@ -43,6 +44,11 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         return node
 
+    def construct_int(self, node: Any) -> int:
+        if abs(value := int(node.value)) > sys.float_info.max:
+            raise yaml.YAMLError(f"the number on line {node.start_mark.line + 1} is too large")
+        return value
+
     def construct_tuple(self, node: Any) -> tuple[Any, ...]:
         return tuple(self.construct_sequence(node, deep=True))
 
@@ -69,7 +75,7 @@ for _kind, _pattern in _SCALARS.items():
         _cls.add_implicit_resolver(
             f"tag:yaml.org,2002:{_kind}", re.compile(f"(?:{_pattern})$"), None
         )
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int)
 # An environment may compare an argument with a tuple, so one must not come back as a list.
 _Loader.add_constructor(_TUPLE, _Loader.construct_tuple)
 _Dumper.add_representer(tuple, lambda dumper, data: dumper.represent_sequence(_TUPLE, data, True))
@@ -162,7 +168,7 @@ def require_small(value: Any, name: str) -> None:
 
 
 def dump(values: dict[str, Any]) -> str:
-    """Never gives what `read` would refuse."""
+    """Refuses values past the limits, which `read` would not take back."""
     require_small(values, "The config")
     text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     if len(text.encode()) > MAX_BYTES:

@@ -124,7 +124,8 @@ def _core(config: Config, inputs: int, length: int) -> tuple[Size, int]:
         units, reads = model.units, model.num_read_heads * model.cell_size
         weights = units * (4 * inputs + 5 * units + 6 * reads + 3 * model.cell_size)
         state = model.num_cells * (model.num_cells + model.cell_size)
-        return Size(weights, state, state + 4 * units), units
+        # The links before a step, their decay, and the links after it.
+        return Size(weights, state, 3 * model.num_cells**2 + 4 * units), units
     return Size(), 0 if model.has_memory else inputs
 
 

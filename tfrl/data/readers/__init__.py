@@ -109,6 +109,7 @@ def _open(name: str, stream: IO[bytes], budget: limits.Budget, depth: int = 0) -
 
 def _open_zip(name: str, stream: IO[bytes], budget: limits.Budget, depth: int) -> Iterator[File]:
     with zipfile.ZipFile(stream) as archive:
+        _check_index(archive, stream)
         budget.spend(sum(member.file_size for member in archive.infolist()))
         members = [x for x in archive.namelist() if not (x.endswith("/") or _CLUTTER.fullmatch(x))]
         if "[Content_Types].xml" in members:
@@ -119,6 +120,17 @@ def _open_zip(name: str, stream: IO[bytes], budget: limits.Budget, depth: int) -
         for member in sorted(members, key=_natural):
             with archive.open(member) as inner:
                 yield from _open(f"{name}/{member}", inner, budget, depth + 1)
+
+
+def _check_index(archive: zipfile.ZipFile, stream: IO[bytes]) -> None:
+    """A zip's index has no checksum, and damage to it could hide a column or a whole file."""
+    stream.seek(max(stream.seek(0, os.SEEK_END) - (1 << 17), 0))
+    end_record = stream.read().rpartition(b"PK\x05\x06")[2]
+    stated = int.from_bytes(end_record[6:8], "little")
+    if stated not in (len(archive.infolist()) & 0xFFFF, 0xFFFF):  # The last means "too many".
+        raise ValueError(f"its index lists {len(archive.infolist())} of {stated} files")
+    for member in archive.infolist():
+        archive.open(member).close()  # Compares the name with the one beside the data.
 
 
 def _read_text(name: str, stream: IO[bytes], budget: limits.Budget) -> Iterator[Chunk]:

@@ -1,0 +1,56 @@
+format_version: 1
+algo: ppo
+env: tests.promises.stored:Mixed
+env_config: {}
+imports: []
+model:
+  name: gru
+  hidden: [4]
+  head_hidden: []
+  activation: tanh
+  encoder: null
+  encoder_kwargs: {}
+  use_prev_action: true
+  use_prev_reward: true
+  units: 4
+learner: null
+seed: 0
+gamma: 0.99
+lr: 0.0015
+grad_clip: 0.5
+normalize_observations: true
+normalize_rewards: true
+compile: true
+xla: false
+num_learners: 0
+num_threads: null
+timesteps_per_iteration: 0
+min_iter_time_s: 0.0
+metrics_window: 100
+checkpoint_every_s: 300.0
+keep_checkpoints: 1
+num_workers: 0
+num_envs_per_worker: 4
+rollout_fragment_length: 5
+train_batch_size: 20
+whole_rounds: false
+info_metrics: []
+evaluation_interval: null
+evaluation_episodes: 10
+evaluation_env_config: {}
+evaluation_max_steps: 10000
+ignore_worker_failures: false
+max_worker_retries: 2
+worker_timeout_s: 120.0
+worker_start_timeout_s: 600.0
+num_cpus_per_worker: 1.0
+ray_address: null
+entropy_coeff: 0.0
+vf_loss_coeff: 1.0
+sample_async: false
+lambda_: 0.9
+minibatch_size: null
+num_epochs: 4
+clip_param: 0.2
+kl_coeff: 0.0
+kl_target: null

@@ -1,0 +1,73 @@
+"""What each release stored, and how its recorded actions are replayed.
+
+The stored configs name `Mixed` by this module's path, so neither may be renamed.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+
+from tests.helpers import Toy
+from tfrl.spaces import Layout
+
+ROOT = Path(__file__).parent / "releases"
+RELEASES = sorted(
+    ROOT.glob("*.*.*"), key=lambda path: [int(n) for n in path.name.split(".") if n.isdecimal()]
+)
+ACTIONS, NAMES, DATA = "actions.json", "names.txt", "episodes.npz"
+
+
+class Mixed(Toy):
+    """Every kind of space, nested, with a mask."""
+
+    def __init__(self, config=None):
+        obs = spaces.Dict(
+            at=spaces.Box(90, 110, (2,)),
+            parts=spaces.Tuple([spaces.Discrete(2, start=-1), spaces.MultiDiscrete([2, 2])]),
+            action_mask=spaces.MultiBinary(3),
+        )
+        action = spaces.Dict(gear=spaces.Discrete(3, start=1), push=spaces.Box(-2, 6, (1,)))
+        super().__init__({"obs": obs, "action": action})
+
+    def observe(self):
+        obs = super().observe()
+        obs["action_mask"][self.np_random.integers(3)] = 1
+        return obs
+
+
+def recorded(release):
+    """For each stored policy's path, its steps: `obs`, `reward`, `is_first` and `action`."""
+    return json.loads((release / ACTIONS).read_text())
+
+
+def as_lists(space, value):
+    return [leaf.tolist() for leaf in Layout(space, "value").flatten(value)]
+
+
+def replay(policy, steps):
+    """The greedy action at each step, as a list of its fields."""
+    layout, state, actions = Layout(policy.observation_space, "obs"), None, []
+    for step in steps:
+        state = None if step["is_first"] else state
+        action, state = policy.act(layout.nest(step["obs"]), state, reward=step["reward"])
+        actions.append(as_lists(policy.action_space, action))
+    return actions
+
+
+def assert_acts_as_recorded(policy, steps):
+    for step, action in zip(steps, replay(policy, steps), strict=True):
+        for found, expected in zip(action, step["action"], strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-3)  # Runtimes round differently.
+
+
+def columns(episodes):
+    """A data set as plain values."""
+    rows = (episodes.steps,)
+    arrays = [
+        *Layout(episodes.observation_space, "obs").flatten(episodes.observations, rows),
+        *Layout(episodes.action_space, "action").flatten(episodes.actions, rows),
+        *(episodes.rewards, episodes.terminated, episodes.truncated, episodes.ends),
+    ]
+    return [array.tolist() for array in arrays]

@@ -1,0 +1,135 @@
+"""Every release's files open with the same actions, and its names are all still here."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import tfrl
+from tests.promises import names, stored
+from tests.promises.stored import RELEASES, assert_acts_as_recorded, recorded
+from tfrl.compat import rllib
+from tfrl.configs import plain, text
+from tfrl.serving.layout import MODEL_FILES
+from tfrl.training import checkpoint, curves
+
+NEWEST = RELEASES[-1]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+def each_policy(prefix=""):
+    found = [(r, path) for r in RELEASES for path in recorded(r) if path.startswith(prefix)]
+    return pytest.mark.parametrize(
+        ("release", "path"), found, ids=[f"{r.name}/{path}" for r, path in found]
+    )
+
+
+def test_this_version_has_been_recorded():
+    assert (stored.ROOT / tfrl.__version__).is_dir(), "run python -m tests.promises.record"
+
+
+@each_release
+def test_no_public_name_signature_setting_or_flag_is_removed_or_changed(release):
+    promised = set((release / stored.NAMES).read_text().splitlines())
+    assert sorted(promised - set(names.current())) == []
+
+
+@pytest.mark.parametrize(
+    ("later", "keeps"),
+    [
+        (lambda a, b=1, new=0, *, c=2, more=3: 0, True),
+        (lambda a, b=1, c=2: 0, True),
+        (lambda a, b=1: 0, False),
+        (lambda a, b=5, *, c=2: 0, False),
+        (lambda a, new=0, b=1, *, c=2: 0, False),
+        (lambda a, *, b=1, c=2: 0, False),
+        (lambda a, b=1, *, c=2, needed: 0, False),
+    ],
+)
+def test_a_signature_may_only_grow(later, keeps):
+    promised = set(names.signature("f", lambda a, b=1, *, c=2: 0))
+    assert (promised <= set(names.signature("f", later))) == keeps
+
+
+@each_policy()
+def test_a_stored_policy_takes_its_recorded_actions(release, path):
+    assert_acts_as_recorded(tfrl.load_policy(release / path), recorded(release)[path])
+
+
+@pytest.mark.slow
+@each_policy("checkpoints/")
+def test_a_stored_checkpoint_is_restored_whole(release, path, monkeypatch, caplog):
+    monkeypatch.chdir(release)  # Where its config finds the data.
+    saved = checkpoint.read(path)
+    with tfrl.restore(path) as algo:
+        assert algo.tally.timesteps == saved.state["tally"]["timesteps"] > 0
+        assert all(np.any(algo.learner.variables[f"optimizer/{x}"]) for x in ("count", "momentum"))
+    assert "Replay starts empty" not in caplog.text
+
+
+@pytest.mark.slow
+@each_release
+def test_a_stored_run_resumes_and_its_results_keep_their_keys(release, tmp_path):
+    run = shutil.copytree(release / "run", tmp_path / "run")
+    before = curves.read_runs([run])[0].results
+    tfrl.train(run_dir=run, resume=True, callback=lambda _: True)
+    *kept, new = curves.read_runs([run])[0].results
+    assert kept == before and new["training_iteration"] == len(before) + 1
+    assert new.keys() >= before[-1].keys()
+
+
+@pytest.mark.slow
+@each_release
+def test_a_stored_checkpoint_in_rllibs_layout_is_restored(release):
+    algo = rllib.Algorithm.from_checkpoint(release / "rllib")
+    try:
+        assert algo.compute_single_action(np.ones(3), explore=False).shape == (1,)
+    finally:
+        algo.stop()
+
+
+@each_release
+def test_a_stored_config_keeps_every_value(release):
+    values = text.read(release / "run/config.yaml")
+    now = plain.to_plain(plain.from_plain(values))
+    del values["format_version"]
+    assert values.pop("model").items() <= now["model"].items() and values.items() <= now.items()
+
+
+@each_release
+def test_a_stored_data_set_reads_back_exactly(release):
+    expected = json.loads((release / stored.DATA).with_suffix(".json").read_text())
+    assert stored.columns(tfrl.Episodes.load(release / stored.DATA)) == expected
+
+
+def from_the_future(file):
+    if file.suffix == ".npz":
+        arrays = dict(np.load(file))
+        header = json.loads(str(arrays["tfrl"])) | {"format_version": 99}
+        np.savez(file, **arrays | {"tfrl": json.dumps(header)})
+    elif file.suffix == ".json":
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    else:
+        file.write_text(text.dump(text.read(file) | {"format_version": 99}))
+
+
+@pytest.mark.parametrize(
+    ("path", "file", "opener"),
+    [
+        ("checkpoints/dt", "checkpoint.json", tfrl.load_policy),
+        ("checkpoints/dt", "checkpoint.json", tfrl.restore),
+        ("run", "checkpoint.json", lambda run: tfrl.train(run_dir=run, resume=True)),
+        ("run", "config.yaml", lambda run: tfrl.train(run_dir=run, resume=True)),
+        ("run", "config.yaml", lambda run: tfrl.train(tfrl.PPOConfig(), run_dir=run, resume=True)),
+        ("run", "config.yaml", lambda run: curves.read_runs([run])),
+        ("rllib", "rllib_config.yaml", rllib.Algorithm.from_checkpoint),
+        *((f"exports/{x}", "tfrl.json", tfrl.load_policy) for x in MODEL_FILES),
+        (".", stored.DATA, lambda folder: tfrl.Episodes.load(folder / stored.DATA)),
+    ],
+)
+def test_a_future_format_is_refused_by_name(path, file, opener, tmp_path):
+    copy = shutil.copytree(NEWEST / path, tmp_path / "later")
+    from_the_future(next(copy.rglob(file)))
+    with pytest.raises(tfrl.Error, match=r"later.* has format version 99.*Upgrade tfrl"):
+        opener(copy)
