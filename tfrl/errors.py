@@ -5,6 +5,7 @@ import importlib
 import reprlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class Error(Exception):
@@ -46,6 +47,13 @@ def check_version(
             f"{source} has format version {reprlib.repr(found)}, and this tfrl reads version "
             f"{known}. Upgrade tfrl."
         )
+
+
+def require_at_least(**arguments: tuple[Any, int]) -> None:
+    """Checks whole numbers, each given as `name=(value, least)`."""
+    for name, (value, least) in arguments.items():
+        if not hasattr(value, "__index__") or value < least:
+            raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

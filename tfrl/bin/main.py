@@ -12,6 +12,7 @@ COMMANDS = {
     "export": "Write a policy for serving",
     "serve": "Serve an export over REST and gRPC",
     "plot": "Draw the learning curves of runs",
+    "inspect": "Draw what a policy remembers over an episode",
     "collect": "Record episodes as an offline data set",
     "data": "Say what an offline data set holds",
 }

@@ -11,11 +11,11 @@ from absl import flags
 from tfrl.bin import common
 from tfrl.bin.common import FLAGS
 from tfrl.errors import ConfigError
-from tfrl.training import curves
+from tfrl.training import curves, figures
 
 
 def define_flags() -> None:
-    flags.DEFINE_string("out", "curves.png", f"The picture: {', '.join(curves.FORMATS)}.")
+    flags.DEFINE_string("out", "curves.png", f"The picture: {', '.join(figures.FORMATS)}.")
     flags.DEFINE_multi_string(
         "metric", [], "Keys of metrics.jsonl, a panel for each; by default episode_reward_mean."
     )

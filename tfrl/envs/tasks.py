@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
 
-from tfrl.errors import ConfigError
+from tfrl.errors import require_at_least
 
 
 class _Stateless(gymnasium.ObservationWrapper):
@@ -41,7 +41,7 @@ class Recall(gymnasium.Env):
     """
 
     def __init__(self, delay: int = 4, num_cues: int = 4) -> None:
-        _require_at_least(delay=(delay, 1), num_cues=(num_cues, 2))
+        require_at_least(delay=(delay, 1), num_cues=(num_cues, 2))
         self.delay, self.num_cues = delay, num_cues
         self.observation_space = spaces.Box(0, 1, (num_cues + 1,), np.float32)
         self.action_space = spaces.Discrete(num_cues)
@@ -73,7 +73,7 @@ class TMaze(gymnasium.Env):
     MOVES = ((1, 0), (0, 1), (-1, 0), (0, -1))  # Right, up, left, down.
 
     def __init__(self, length: int = 10) -> None:
-        _require_at_least(length=(length, 1))
+        require_at_least(length=(length, 1))
         self.length = length
         self.observation_space = spaces.Box(-1, 1, (2,), np.float32)
         self.action_space = spaces.Discrete(len(self.MOVES))
@@ -90,9 +90,3 @@ class TMaze(gymnasium.Env):
         last = self._step > self.length
         reward = float(arm == self._cue) if last else -(self._x < self._step) / self.length
         return np.array([self._x == self.length, arm], np.float32), reward, last, False, {}
-
-
-def _require_at_least(**settings: tuple[Any, int]) -> None:
-    for name, (value, least) in settings.items():
-        if not isinstance(value, int | np.integer) or value < least:
-            raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")

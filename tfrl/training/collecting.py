@@ -10,10 +10,10 @@ import numpy as np
 from tfrl import files
 from tfrl.data.readers import minari_sets
 from tfrl.envs.making import close_env
-from tfrl.errors import ConfigError
+from tfrl.errors import require_at_least
 from tfrl.policy.task import Task
 from tfrl.spaces import Layout
-from tfrl.training.evaluation import open_policy, play
+from tfrl.training.evaluation import Tap, open_policy, play
 
 
 def collect(
@@ -28,9 +28,7 @@ def collect(
     **options: Any,
 ) -> list[float]:
     """Plays as `evaluate` does, writes each episode into `out`, and gives the returns."""
-    for name, value, least in ("episodes", episodes, 1), ("seed", seed or 0, 0):
-        if value < least:
-            raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")
+    require_at_least(episodes=(episodes, 1), seed=(seed or 0, 0))
     out = Path(out).expanduser()
     minari_sets.require_new(out)
     files.require_writable(out, "out")
@@ -40,7 +38,7 @@ def collect(
     def recordings(task: Task) -> Iterator[minari_sets.Recording]:
         actor.seed(seed)
         for i in range(episodes):
-            own_seed, tap = None if seed is None else seed + i, _Tap(instance, task)
+            own_seed, tap = None if seed is None else seed + i, Tap(instance, task)
             steps = itertools.islice(play(actor, tap, own_seed, **options), max_steps)
             rewards = np.array([reward for _, reward, _ in steps])
             returns.append(float(rewards.sum()))
@@ -54,28 +52,6 @@ def collect(
     finally:
         close_env(instance)
     return returns
-
-
-class _Tap:
-    """An environment that keeps a copy of one episode's observations and actions."""
-
-    def __init__(self, env: Any, task: Task) -> None:
-        self._env, self._task, self.terminated = env, task, False
-        self.obs: list[Any] = []
-        self.actions: list[Any] = []
-
-    def reset(self, seed: int | None) -> Any:
-        return self._keep(self._env.reset(seed=seed))
-
-    def step(self, action: Any) -> Any:
-        self.actions.append([np.array(leaf) for leaf in self._task.action.flatten(action)])
-        outcome = self._keep(self._env.step(action))
-        self.terminated = bool(outcome[2])
-        return outcome
-
-    def _keep(self, outcome: Any) -> Any:
-        self.obs.append([np.array(leaf) for leaf in self._task.obs.flatten(outcome[0])])
-        return outcome
 
 
 def _stack(layout: Layout, rows: list[Any]) -> Any:

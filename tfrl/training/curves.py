@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tfrl import files
 from tfrl.configs import text
-from tfrl.errors import ConfigError, DataError, import_extra, suggest
+from tfrl.errors import ConfigError, DataError, suggest
+from tfrl.training import figures
 from tfrl.training.run_directory import CONFIG, METRICS
 
-FORMATS = (".png", ".svg", ".pdf", ".jpg")
 _MAX_LINE = 1 << 20
 _POINTS = 500  # Along a curve that is a mean of several runs.
 _AXES = {"timesteps_total": "steps", "time_total_s": "seconds"}
@@ -146,10 +145,7 @@ def plot(
     group_by: Sequence[str] = (),
 ) -> Any:
     """Writes a panel for each metric to `out`, and gives the Matplotlib figure."""
-    out, runs = Path(out).expanduser(), read_runs(paths)
-    if out.suffix.lower() not in FORMATS or out.is_dir():
-        raise ConfigError(f"`out` is {out}, but should be a file that ends in one of {FORMATS}.")
-    files.require_writable(out.parent, "out")
+    runs, out = read_runs(paths), figures.check_path(out)
     known = {key for run in runs for result in run.results for key in result}
     if not known:
         raise DataError(f"{runs[0].path} has no results yet.")
@@ -158,21 +154,13 @@ def plot(
             raise ConfigError(f"No run has the metric {key!r}. {suggest(key, known)}")
     groups = group(runs, group_by)
 
-    # A run's text must not be read as a formula.
-    with import_extra("matplotlib", "plot").rc_context({"text.parse_math": False}):
-        figure = import_extra("matplotlib.figure", "plot").Figure(
-            (8, 1.5 + 3 * len(metrics)), 120, layout="constrained"
-        )
+    with figures.drawing(out, 8, 1.5 + 3 * len(metrics)) as figure:
         panels = figure.subplots(len(metrics), sharex=True, squeeze=False)[:, 0]
         for panel, metric in zip(panels, metrics, strict=True):
             _draw(panel, groups, x, metric)
         panels[-1].set_xlabel(_AXES.get(x, x))
         if len(envs := {str(run.settings.get("env") or "") for run in runs}) == 1:
             panels[0].set_title(envs.pop())
-        with files.writing(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with files.replacing(out) as file:
-                figure.savefig(file, format=out.suffix[1:].lower())
     return figure
 
 

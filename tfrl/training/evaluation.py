@@ -9,13 +9,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfrl import registry
 from tfrl.configs import plain
+from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
 from tfrl.data.fitting import warn_if_normalized
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 from tfrl.envs.rows import as_reward
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, require_at_least
 from tfrl.policy.controller import Controller, find_controller
 from tfrl.policy.policy import Policy
 from tfrl.policy.task import Task
@@ -53,13 +56,7 @@ def evaluate(
       max_steps: Cuts off an episode that would not end.
       video: A `.gif` or `.mp4` file to record the episodes in.
     """
-    for name, value, least in [
-        ("episodes", episodes, 1),
-        ("max_steps", max_steps, 1),
-        ("seed", seed or 0, 0),
-    ]:
-        if not hasattr(value, "__index__") or value < least:
-            raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")
+    require_at_least(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed or 0, 0))
     video = None if video is None else check_path(Path(video).expanduser())
     loaded, instance = open_policy(policy, env, env_config, draws=video is not None)
     returns, lengths = [], []
@@ -101,6 +98,28 @@ def play(
         yield action, reward, state
 
 
+class Tap:
+    """An environment that keeps a copy of one episode's observations and actions, by field."""
+
+    def __init__(self, env: Any, task: Task) -> None:
+        self._env, self._task, self.terminated, self.ended = env, task, False, False
+        self.obs: list[list[np.ndarray]] = []
+        self.actions: list[list[np.ndarray]] = []
+
+    def reset(self, seed: int | None) -> Any:
+        return self._keep(self._env.reset(seed=seed))
+
+    def step(self, action: Any) -> Any:
+        self.actions.append([np.array(leaf) for leaf in self._task.action.flatten(action)])
+        outcome = self._keep(self._env.step(action))
+        self.terminated, self.ended = bool(outcome[2]), bool(outcome[2] or outcome[3])
+        return outcome
+
+    def _keep(self, outcome: Any) -> Any:
+        self.obs.append([np.array(leaf) for leaf in self._task.obs.flatten(outcome[0])])
+        return outcome
+
+
 def open_policy(
     source: str | Path | Policy, env: Any, env_config: Mapping[str, Any] | None, draws: bool = False
 ) -> tuple[Any, Any]:
@@ -109,10 +128,7 @@ def open_policy(
     own: tuple[Any, Any] = None, {}
     controller = find_controller(source)
     if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
-        config = plain.from_plain(checkpoint.read(source).config)
-        for module in config.imports:
-            registry.import_module(module)
-        resolve_model(config.model)  # Imports its classes, which `load_policy` will not.
+        config = trusted_config(checkpoint.read(source))
         own = config.env, config.env_config
         if env is not None:
             find_env(env)  # A misspelt name should not wait for TensorFlow.
@@ -140,6 +156,15 @@ def open_policy(
         close_env(instance)
         raise
     return policy, instance
+
+
+def trusted_config(saved: checkpoint.Checkpoint) -> Config:
+    """A checkpoint's config, after importing what it names, which `load_policy` will not."""
+    config = plain.from_plain(saved.config)
+    for module in config.imports:
+        registry.import_module(module)
+    resolve_model(config.model)
+    return config
 
 
 def _is_same(env: Any, own: Any) -> bool:
