@@ -39,6 +39,16 @@ def test_rows_line_up_though_the_environment_reuses_its_array():
     assert [(episode.reward, episode.length) for episode in first.episodes] == [(6, 3)] * 4
 
 
+@pytest.mark.parametrize(("stagger", "phases"), [(True, 4), (False, 1)])
+def test_episodes_of_one_length_come_to_fill_a_batch_with_all_their_parts(stagger, phases):
+    with tiny(env=Counter, env_config={"length": 19}, stagger_envs=stagger).build() as algo:
+        samples = [algo.plan.gather(4)[0] for _ in range(12)]
+    assert all(sample.fragment.width == 4 for sample in samples)
+    assert len(set(samples[-1].fragment.obs[0][0, :, 1])) == phases
+    episodes = [episode for sample in samples for episode in sample.episodes]
+    assert len(episodes) >= 8 and {episode.length for episode in episodes} == {19}
+
+
 @pytest.mark.parametrize(("envs", "rows", "columns"), [(4, 20, 4), (3, 33, 7), (8, 15, 3)])
 def test_a_batch_has_its_size_and_only_real_steps_are_counted(envs, rows, columns, caplog):
     config = tiny(

@@ -164,6 +164,11 @@ class OnlineConfig(Config):
         return self.envs_per_sampler if self.whole_rounds else 1
 
     @property
+    def staggers(self) -> bool:
+        """Whether environments may sit rounds out, to spread over their episodes."""
+        return False
+
+    @property
     def batch_rows(self) -> int:
         return self.batch_columns * self.rollout_fragment_length
 

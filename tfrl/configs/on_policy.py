@@ -18,6 +18,12 @@ class PolicyGradientConfig(OnlineConfig):
     """Weight of the entropy bonus; takes a schedule."""
     vf_loss_coeff: Weight = 1.0
     """Weight of the value's squared error."""
+    stagger_envs: bool = True
+    """Spreads out environments whose episodes all end together. Not with `whole_rounds`."""
+
+    @property
+    def staggers(self) -> bool:
+        return self.stagger_envs and not self.whole_rounds
 
 
 class SyncConfig(PolicyGradientConfig):

@@ -113,7 +113,7 @@ class Network(keras.Model):
         previous: tf.Tensor,
         state: tf.Tensor,
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """The core's outputs, `[T, B, D]`, and the parts of the next state that follow the action."""
+        """The core's outputs, `[T, B, D]`, and the next state's parts after the action."""
         features = self.core_inputs(obs, reward, is_first, previous, state)
         if not self.core:
             return features, []

@@ -21,6 +21,7 @@ from tfrl.policy.network import Network
 from tfrl.policy.task import Task
 from tfrl.rollout.fragment import Fragment, join
 from tfrl.rollout.rounds import GraphRounds, PythonRounds, Rounds
+from tfrl.rollout.turns import Turns
 
 # Given the worker's own network, makes a function of (fragment, timesteps) to run on each sample.
 Job = Callable[[Any, Network], Callable[[Fragment, int], Any]]
@@ -54,7 +55,8 @@ class Worker:
         self.network = make_network(config, task)
         self._weights, self._version = WeightVector(self.network), -1
         self._job = job(config, self.network) if job else None
-        self._next_env, self._number = 0, incarnation << 32
+        self._number = incarnation << 32
+        self._turns = Turns(config)
         with contextlib.ExitStack() as self._cleanup:
             self.rounds = self._open_envs()
             self._cleanup = self._cleanup.pop_all()
@@ -69,10 +71,16 @@ class Worker:
             self._weights.write(weights)
             self._version = version
         explore_as(self.network, self.config, timesteps, self.index)
-        rounds.env_seconds, size = 0.0, rounds.rows.size
-        fragment = join([self._round(min(size, columns - n)) for n in range(0, columns, size)])
+        rounds.env_seconds = 0.0
+        fragments, episodes = [], []
+        while columns:
+            fragments.append(self._round(self._turns.take(columns)))
+            columns -= fragments[-1].width
+            episodes += (ended := rounds.rows.take_episodes())
+            self._turns.saw(ended)
+        fragment = join(fragments)
         result = self._job(fragment, timesteps) if self._job else None
-        source, episodes = (self.index, self._number), rounds.rows.take_episodes()
+        source = self.index, self._number
         rest = time.perf_counter() - began - rounds.env_seconds
         return Sample(fragment, episodes, source, self._version, result, rounds.env_seconds, rest)
 
@@ -91,12 +99,9 @@ class Worker:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _round(self, count: int) -> Fragment:
-        """One fragment from the `count` environments whose turn it is."""
-        size, first = self.rounds.rows.size, self._next_env
-        self._next_env = (first + count) % size
+    def _round(self, active: list[int]) -> Fragment:
         try:
-            return self.rounds.run(sorted((first + i) % size for i in range(count)))
+            return self.rounds.run(active)
         except DataError as error:
             raise DataError(f"{error} (worker {self.index}, step {self.rounds.steps})") from None
 

@@ -169,6 +169,7 @@ def _batches(given: Keys, values: Values) -> None:
         values["train_batch_size"] = math.ceil(batch / (columns * ours)) * columns * ours
         learner = f"tfrl.compat.rllib.learners:Joined{values['algo'].upper()}"
         given.left.setdefault("learner", learner)
+        values["stagger_envs"] = False  # That learner needs every environment in every round.
     if values["algo"] == "impala" and given.left.get("minibatch_size", "auto") != "auto":
         size = given.take_number("minibatch_size")
         fits = theirs and ours and not size % theirs  # RLlib's fragments, if not tfrl's.
