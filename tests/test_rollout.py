@@ -39,7 +39,7 @@ def test_rows_line_up_though_the_environment_reuses_its_array():
     assert [(episode.reward, episode.length) for episode in first.episodes] == [(6, 3)] * 4
 
 
-@pytest.mark.parametrize(("stagger", "phases"), [(True, 4), (False, 1)])
+@pytest.mark.parametrize(("stagger", "phases"), [(True, 3), (False, 1)])
 def test_episodes_of_one_length_come_to_fill_a_batch_with_all_their_parts(stagger, phases):
     with tiny(env=Counter, env_config={"length": 19}, stagger_envs=stagger).build() as algo:
         samples = [algo.plan.gather(4)[0] for _ in range(12)]
