@@ -1,7 +1,9 @@
+import contextlib
 import errno
 import json
 import math
 import os
+import resource
 import sys
 
 import numpy as np
@@ -13,6 +15,7 @@ import tfrl
 from tests.helpers import CART_POLE, Faulty, Toy, same_weights, shake, tiny
 from tfrl.configs import text
 from tfrl.training import checkpoint
+from tfrl.training.logs import Logs
 from tfrl.training.run_directory import RunDirectory
 
 
@@ -199,18 +202,36 @@ def test_a_run_resumes_from_its_newest_whole_checkpoint_without_torn_or_repeated
     next((run / "checkpoints/00000005").glob("*.npz")).write_bytes(b"")
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"training_iteration": 6, "time')
+    (run / "checkpoints/00000099").mkdir()  # As a kill inside a save leaves it.
     run = run.rename(tmp_path / "moved")
     tfrl.train(
         config, run_dir=run, resume=True, callback=lambda r: np.equal(r["training_iteration"], 7)
     )
     assert "00000005" in caplog.text and text.read(run / "config.yaml")["seed"] == seed
     assert [line["training_iteration"] for line in lines(run)] == list(range(1, 8))
+    kept = sorted(path.name for path in (run / "checkpoints").iterdir())
+    assert kept == ["00000005.damaged", "00000006", "00000007"] and "00000099" in caplog.text
     assert tfrl.train(run_dir=run, resume=True, stop_steps=90)["training_iteration"] == 7
+    stored = tfrl.train(run_dir=run, resume=True, callback=lambda result: True)
+    assert stored["training_iteration"] == 7, "the run's own limit was not kept"
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(run)).Reload().Scalars("training_iteration")
     assert {event.value for event in events} == set(range(1, 8))
+
+
+def test_a_line_that_does_not_fit_is_not_torn(tmp_path):
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with contextlib.ExitStack() as cleanup:
+        logs = Logs(tmp_path / "metrics.jsonl", 0, 0, cleanup)
+        result = {"timesteps_total": 1, "words": "x" * 1000}
+        logs.add(result)
+        cleanup.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limit)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limit[1]))
+        with pytest.raises(tfrl.CheckpointError, match=r"Cannot write .*metrics\.jsonl"):
+            logs.add(result)
+    assert lines(tmp_path) == [result]
 
 
 def test_the_return_is_judged_only_on_a_full_window_of_this_environment(tmp_path, caplog):

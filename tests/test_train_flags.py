@@ -67,6 +67,18 @@ def test_the_command_to_continue_keeps_the_limits_and_the_export(parse, monkeypa
 
 
 @pytest.mark.parametrize(
+    ("line", "limits"), [("", (None, 90, 5)), ("--stop_steps=inf", (None, float("inf"), None))]
+)
+def test_a_resume_keeps_the_limits_unless_any_is_given(parse, monkeypatch, line, limits):
+    seen = {}
+    monkeypatch.setattr(tfrl, "train", lambda config, **options: seen.update(options))
+    Path("limits.yaml").write_text("stop_steps: 90\nstop_seconds: 5")
+    parse(f"--run_dir=. --resume {line}")
+    assert train.main() == 0
+    assert (seen["stop_return"], seen["stop_steps"], seen["stop_seconds"]) == limits
+
+
+@pytest.mark.parametrize(
     ("line", "needed"),
     [
         ("--env=CartPole-v1", ""),

@@ -6,6 +6,7 @@
 
 Settings come from the defaults, then --config, then named flags, then --set; --helpfull lists them.
 Training ends at the first limit, or on Ctrl-C. The exit status is 3 if --stop_return was missed.
+--resume keeps the run's limits, unless any is given.
 """
 
 import math
@@ -24,7 +25,7 @@ from tfrl.bin.progress import Progress
 from tfrl.compat.rllib import files as rllib_files
 from tfrl.configs import plain, reference, text
 from tfrl.configs.common import Config
-from tfrl.training.run import Limits, stored_config
+from tfrl.training.run import Limits, stored_config, stored_limits
 from tfrl.training.run_directory import BEST
 
 _NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
@@ -84,6 +85,8 @@ def main() -> int:
     config, stop = config_from_flags()
     limits: dict[str, Any] = {name: stop.pop(key, None) for name, key in _LIMITS.items()}
     limits |= {name: FLAGS[name].value for name in _LIMITS if FLAGS[name].value is not None}
+    if FLAGS.resume and not stop and not Limits(**limits).given():
+        limits |= stored_limits(FLAGS.run_dir).given()
     run_dir = FLAGS.run_dir or _new_run_dir(config)
     try:
         with Progress() as progress:
@@ -118,7 +121,7 @@ def main() -> int:
 
 
 def _resume_command(run_dir: str | Path) -> str:
-    """Repeats the flags, since a run stores neither its limits nor where it exports to."""
+    """Repeats the flags, since a run does not store where it exports to."""
     words = ["tfrl", "train", f"--run_dir={run_dir}", "--resume"]
     for name in FLAGS:
         flag = FLAGS[name]

@@ -13,10 +13,10 @@ import numpy as np
 
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
-from tfrl.errors import ConfigError, Error
+from tfrl.errors import ConfigError, Error, suggest
 from tfrl.serving import layout
 from tfrl.training import checkpoint, setup
-from tfrl.training.run_directory import CONFIG, RunDirectory
+from tfrl.training.run_directory import CONFIG, LIMITS, RunDirectory
 from tfrl.training.signals import Interrupted, Signals
 
 if TYPE_CHECKING:
@@ -38,6 +38,9 @@ class Limits:
             if value is not None and not (hasattr(value, "__float__") and value > least):
                 kind = "a number" if name == "stop_return" else "a number above 0"
                 raise ConfigError(f"`{name}` must be {kind}, not {value!r}.")
+
+    def given(self) -> dict[str, float]:
+        return {name: float(x) for name, x in dataclasses.asdict(self).items() if x is not None}
 
     def solved(self, result: Mapping[str, Any], config: Config) -> bool:
         """Whether a full window of episodes has reached `stop_return`."""
@@ -72,7 +75,8 @@ def train(
     """Trains until the first limit, and gives the last result.
 
     Args:
-      config: What to train. When resuming, None means the run's own.
+      config: What to train. When resuming, None means the run's own, and then the run's own limits
+        too, unless any is given.
       run_dir: Where the config, metrics and checkpoints go. With None, nothing is kept.
       stop_return: A mean return of the last `metrics_window` episodes.
       stop_steps: A `timesteps_total`.
@@ -91,11 +95,13 @@ def train(
     stored = stored_config(run_dir, required=config is None) if resume else {}  # Checks its format.
     if config is None:
         config = plain.from_plain(stored)
+        if resume and not limits.given():
+            limits = stored_limits(run_dir)
     if not isinstance(config, Config):
         raise ConfigError(
             f"`config` must be a config, such as tfrl.PPOConfig(...), not {config!r}."
         )
-    if stop_return is not None and not getattr(config, "plays_episodes", True):
+    if limits.stop_return is not None and not getattr(config, "plays_episodes", True):
         raise ConfigError("`stop_return` needs an `env` and `evaluation_episodes` to measure it.")
     if export_dir is not None:
         layout.require_room(Path(export_dir).expanduser(), "saved_model")
@@ -109,7 +115,7 @@ def train(
             algorithm = config.build() if init_from is None else setup.start_from(init_from, config)
         cleanup.enter_context(algorithm)
         if run and init_from is not None and not algorithm.tally.iterations:
-            run.save(algorithm, 0)  # Or a resume after an early death would start from nothing.
+            run.save(algorithm)  # Or a resume after an early death would start from nothing.
         result = _loop(algorithm, run, limits, callback, export_if_due)
         if export_dir is not None:
             _log.info("Exported %s", algorithm.export(export_dir))
@@ -124,6 +130,16 @@ def stored_config(run_dir: Any, required: bool = False) -> dict[str, Any]:
             f"{run_dir} holds no run to resume, and no config was given to start one."
         )
     return text.read(path) if path.exists() else {}
+
+
+def stored_limits(run_dir: Any) -> Limits:
+    """The limits that the run in `run_dir` was last started with."""
+    path = Path(run_dir).expanduser() / LIMITS
+    values = text.read(path) if path.exists() else {}
+    known = [field.name for field in dataclasses.fields(Limits)]
+    for key in values.keys() - known:
+        raise ConfigError(f"{path} has an unknown limit {key!r}. {suggest(key, known)}")
+    return Limits(**values)
 
 
 def _exporter(export_dir: Any, every_s: Any) -> Callable[["Algorithm"], None]:
@@ -155,15 +171,18 @@ def _loop(
     export_if_due: Callable[["Algorithm"], None],
 ) -> Result:
     config, tally = algorithm.config, algorithm.tally
-    result = run.begin(algorithm, tally.iterations, tally.timesteps) if run else None
+    result = run.begin(algorithm, limits.given()) if run else None
     result = result and result | {"episodes_in_window": len(tally.recent)}
+    if result and limits.reached(result, config):
+        reached = ", ".join(f"{name}={value:.12g}" for name, value in limits.given().items())
+        _log.info("This run has already reached a limit (%s). Give a new one to go on.", reached)
     saved_iteration, saved_at = tally.iterations, time.monotonic()
 
     def save() -> None:
         nonlocal saved_iteration, saved_at
         if run and tally.iterations > saved_iteration:
             saved_iteration = tally.iterations  # First: a save that fails is not tried twice.
-            run.save(algorithm, tally.iterations)
+            run.save(algorithm)
             saved_at = time.monotonic()
 
     with Signals() as signals:
