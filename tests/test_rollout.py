@@ -124,6 +124,7 @@ class Broken(Toy):
     [
         ({"obs_at": {0: np.zeros(3)}}, r"shape \(3,\), but its space has shape \(2,\)"),
         ({"obs_at": {2: np.zeros(1, np.float32)}}, r"shape \(1,\), but its space has shape \(2,\)"),
+        ({"obs_at": {0: [0, np.nan]}}, r"obs holds nan.*worker 0, step 0"),
         ({"obs_at": {2: [0, np.inf]}}, r"obs holds inf.*worker 0, step 2"),
         ({"obs_at": {}, "reward": np.nan}, r"reward is nan.*worker 0, step 1"),
         ({"obs_at": {}, "reward": None}, "reward must be one number"),

@@ -4,7 +4,7 @@ from tests.helpers import ROOT, python
 
 # Each may import only from its own layer and those before it.
 LAYERS = [
-    "errors files registry schedules spaces",
+    "errors files generators registry schedules spaces",
     "configs",
     "compiling distributions returns",
     "models",

@@ -21,6 +21,7 @@ class Config(Settings):
     """Every algorithm."""
 
     algo: ClassVar[str]
+    is_asynchronous: ClassVar[bool] = False
 
     env: Any = None
     """A Gymnasium id, a registered name, `module:id`, `module:callable`, or a callable."""
@@ -62,6 +63,8 @@ class Config(Settings):
     """Time between a run's checkpoints. There is always one at the end."""
     keep_checkpoints: Count = 3
     """How many of a run's newest checkpoints stay."""
+    exact_resume: bool = False
+    """Checkpoints also hold the episodes in flight and replay, so a resume changes no weight."""
 
     @pydantic.field_validator("model", mode="before")
     @classmethod
@@ -88,6 +91,17 @@ class Config(Settings):
     def _check_learners(self) -> Self:
         if self.num_learners > 1 and not self.compile:
             raise ConfigError("`compile=False` is for debugging on one device; set num_learners=0.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_exact_resume(self) -> Self:
+        if self.exact_resume and self.is_asynchronous:
+            raise ConfigError(
+                f"`exact_resume` needs a synchronous algorithm, and {self.algo} learns in whatever "
+                "order data arrives. Leave it out, or use ppo, a2c, pg or dqn."
+            )
+        if self.exact_resume and getattr(self, "sample_async", False):
+            raise ConfigError("`exact_resume` cannot be combined with `sample_async`; drop one.")
         return self
 
     def build(self) -> "Algorithm":

@@ -38,7 +38,7 @@ class QConfig(OnlineConfig):
     training_intensity: Positive = 8.0
     """Rows learned from for each row sampled. For Ape-X, a cap."""
     checkpoint_replay: bool = False
-    """Checkpoints hold replay and its priorities too."""
+    """Checkpoints hold replay and its priorities too, as they do with `exact_resume`."""
     timesteps_per_iteration: Natural = 1000
 
     @property
@@ -114,6 +114,7 @@ class ApexConfig(QConfig):
     """Distributed prioritised replay."""
 
     algo: ClassVar[str] = "apex"
+    is_asynchronous: ClassVar[bool] = True
 
     num_workers: Workers = 2
     num_replay_buffer_shards: Count = 1

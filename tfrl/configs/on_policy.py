@@ -57,6 +57,7 @@ class A3CConfig(PolicyGradientConfig):
     """Asynchronous advantage actor-critic. A batch is what one worker turns into one gradient."""
 
     algo: ClassVar[str] = "a3c"
+    is_asynchronous: ClassVar[bool] = True
     default_rows: ClassVar[int] = 256
 
     num_workers: Workers = 2
@@ -120,6 +121,7 @@ class IMPALAConfig(PolicyGradientConfig):
     """The importance-weighted actor-learner architecture."""
 
     algo: ClassVar[str] = "impala"
+    is_asynchronous: ClassVar[bool] = True
     default_rows: ClassVar[int] = 512
 
     num_workers: Workers = 2

@@ -31,9 +31,8 @@ class SumTree:
         self.values[indices] = values
         for below, level in zip(self._levels, self._levels[1:], strict=False):
             indices = np.unique(indices // _FAN)
-            level.reshape(-1)[indices] = below[indices].sum(
-                1
-            )  # Summed afresh, so no error builds up.
+            # Summed afresh, so no error builds up.
+            level.reshape(-1)[indices] = below[indices].sum(1)
 
     def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Indices, with replacement. One whose value is zero is never drawn."""

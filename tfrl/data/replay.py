@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from tfrl import generators
 from tfrl.configs.off_policy import QConfig
 from tfrl.data.priorities import SumTree
 from tfrl.errors import ConfigError
@@ -21,6 +22,7 @@ class Draw(NamedTuple):
     windows: Fragment  # [window_rows, N]
     importance: np.ndarray  # [N], at most 1.
     keys: np.ndarray  # [2, N]: each window's stream, and the count of rows written before it.
+    generator: Any  # Its state afterwards, for a checkpoint.
 
 
 class Replay:
@@ -110,9 +112,14 @@ class Replay:
             self._config.priority_beta, timesteps
         )
         newest = self._written[streams // self._envs] - 1
-        return Draw(
-            windows, importance, np.stack([streams, newest - (newest - first) % self._ring])
-        )
+        keys = np.stack([streams, newest - (newest - first) % self._ring])
+        return Draw(windows, importance, keys, self.get_generator())
+
+    def get_generator(self) -> Any:
+        return generators.get_state(self._random)
+
+    def set_generator(self, state: Any) -> None:
+        generators.set_state(self._random, state)
 
     def update(self, keys: np.ndarray, errors: np.ndarray) -> None:
         """Sets the priorities of windows still here, from TD errors `[sequence_length, N]`."""
@@ -129,6 +136,7 @@ class Replay:
     def contents(self) -> dict[str, np.ndarray]:
         """Everything that `load` needs; not copies."""
         counters = {"written": self._written, "largest": self._largest}
+        counters |= {"pending": self._pending, "numbers": self._numbers}
         return self._arrays | counters | {"priorities": self._tree.values}
 
     def load(self, contents: Mapping[str, np.ndarray]) -> int:

@@ -65,6 +65,14 @@ class Rows:
         finished, self._finished = self._finished, []
         return finished
 
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """What `restore` needs to go on with the episodes in flight."""
+        return {"is_last": self.is_last, "returns": self._returns, "lengths": self._lengths}
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        for name, array in self.snapshot().items():
+            array[...] = saved[name]
+
 
 def as_reward(value: Any) -> float:
     try:

@@ -18,6 +18,8 @@ from tfrl.rollout.fragment import Fragment
 
 
 class Rounds:
+    carry: Any  # The tensors that one round hands to the next, each `[B, ...]`.
+
     def __init__(
         self, config: OnlineConfig, network: Network, rows: Any, random: np.random.Generator
     ) -> None:
@@ -57,10 +59,10 @@ class PythonRounds(Rounds):
     ) -> None:
         super().__init__(config, network, rows, random)
         self._act = Compiled(self._act_on, graph=config.compile, xla=config.xla)
-        self._state = tf.constant(network.initial_state(rows.size))
+        self.carry = tf.constant(network.initial_state(rows.size))
 
     def run(self, active: Sequence[int]) -> Fragment:
-        rows, length, state = self.rows, self.config.rollout_fragment_length, self._state
+        rows, length, state = self.rows, self.config.rollout_fragment_length, self.carry
         fragment = Fragment.zeros(rows.task, length + 1, rows.size, 0)._replace(state=state.numpy())
         # One array for the small inputs, since each argument of a call has its price.
         signals = self.random.random((length, rows.size, 2 + self.network.noise_size), np.float32)
@@ -75,7 +77,7 @@ class PythonRounds(Rounds):
             rows.step([leaf.numpy() for leaf in actions], active)
             self.env_seconds += time.perf_counter() - began
         self._record(fragment, length)
-        self._state = self._merged(active, state, self._state)
+        self.carry = self._merged(active, state, self.carry)
         return fragment if len(active) == rows.size else fragment.columns(active)
 
     def progress(self) -> int | None:
@@ -110,13 +112,13 @@ class GraphRounds(Rounds):
         network.task.obs.flatten(env.observe(world), (size,))  # Names a wrong key or shape.
         no = np.zeros(size, bool)
         reached = (np.zeros(size, np.float32), ~no, no, no)  # reward, is_first, is_last, terminated
-        self._carry = (world, np.zeros(size, np.int32), reached, network.initial_state(size))
+        self.carry = (world, np.zeros(size, np.int32), reached, network.initial_state(size))
 
     def run(self, active: Sequence[int]) -> Fragment:
         rows, length = self.rows, self.config.rollout_fragment_length
         shape = (length, rows.size, self.network.noise_size + self._env.noise_size)
-        carry, tensors = self._unroll(self._carry, self.random.random(shape, np.float32))
-        self._carry = self._merged(active, carry, self._carry)
+        carry, tensors = self._unroll(self.carry, self.random.random(shape, np.float32))
+        self.carry = self._merged(active, carry, self.carry)
         which: Any = slice(None) if len(active) == rows.size else active
         fragment = tf.nest.map_structure(np.asarray, tensors).columns(which)
         for t in range(1, length + 1):

@@ -1,17 +1,21 @@
 """Samples with a copy of the policy. A plain class: the pool decides where it runs."""
 
 import contextlib
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
+from gymnasium.vector import VectorEnv
 
-from tfrl import registry
+from tfrl import generators, registry
 from tfrl.configs.common import OnlineConfig
 from tfrl.envs import graph
 from tfrl.envs.batch import LoopBatch, VectorBatch
 from tfrl.envs.making import EnvContext, close_env, make_env
+from tfrl.envs.recorded import RecordedBatch
 from tfrl.envs.rows import Episode
 from tfrl.envs.vector import FirstOfVector
 from tfrl.errors import ConfigError, DataError
@@ -35,6 +39,7 @@ class Sample(NamedTuple):
     result: Any  # Of the worker's job, if it has one.
     env_seconds: float
     act_seconds: float  # All else that the worker did.
+    generator: Any  # Its state afterwards, for a checkpoint.
 
 
 class Worker:
@@ -57,8 +62,13 @@ class Worker:
         self._job = job(config, self.network) if job else None
         self._number = incarnation << 32
         self._turns = Turns(config)
+        self._random = np.random.default_rng([config.seed or 0, 1, incarnation])
         with contextlib.ExitStack() as self._cleanup:
-            self.rounds = self._open_envs()
+            self._envs = self._open_envs()
+            try:
+                self.rounds = self._begin_episodes()
+            except DataError as error:
+                raise DataError(f"{error} (worker {index}, step 0)") from None
             self._cleanup = self._cleanup.pop_all()
 
     def sample(
@@ -82,7 +92,41 @@ class Worker:
         result = self._job(fragment, timesteps) if self._job else None
         source = self.index, self._number
         rest = time.perf_counter() - began - rounds.env_seconds
-        return Sample(fragment, episodes, source, self._version, result, rounds.env_seconds, rest)
+        seconds, generator = (rounds.env_seconds, rest), generators.get_state(self._random)
+        return Sample(fragment, episodes, source, self._version, result, *seconds, generator)
+
+    def set_generator(self, state: Any) -> None:
+        generators.set_state(self._random, state)
+
+    def snapshot(self) -> tuple[int, dict[str, np.ndarray]]:
+        """Its index, and what another worker needs to sample exactly as this one would."""
+        own = {
+            "number": self._number,
+            "steps": self.rounds.steps,
+            "next": self._turns.next,
+            "waits": self._turns.waits,
+            "generator": generators.get_state(self._random),
+        }
+        arrays = self.rounds.rows.snapshot() | self._carried()
+        return self.index, arrays | {"worker": np.array(json.dumps(own).encode())}
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> str | None:
+        """Goes on from a snapshot, or else begins new episodes and gives the reason."""
+        carried = self._carried()
+        if any(name not in saved or saved[name].shape != x.shape for name, x in carried.items()):
+            return "the number of environments, or the size of their state, has changed."
+        try:
+            self.rounds.rows.restore(saved)
+        except Exception as error:  # An environment that has gone another way may refuse an action.
+            self.rounds = self._begin_episodes()
+            return str(error) if isinstance(error, DataError) else f"the replay raised {error!r}."
+        leaves = [tf.constant(saved[name]) for name in carried]
+        self.rounds.carry = tf.nest.pack_sequence_as(self.rounds.carry, leaves)
+        own = json.loads(saved["worker"].item())
+        self._number, self.rounds.steps = own["number"], own["steps"]
+        self._turns.next, self._turns.waits = own["next"], own["waits"]
+        self.set_generator(own["generator"])
+        return None
 
     def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
         results = [fn(env) for env in self._envs]
@@ -99,36 +143,42 @@ class Worker:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _carried(self) -> dict[str, np.ndarray]:
+        return {f"carry/{i}": np.array(x) for i, x in enumerate(tf.nest.flatten(self.rounds.carry))}
+
     def _round(self, active: list[int]) -> Fragment:
         try:
             return self.rounds.run(active)
         except DataError as error:
             raise DataError(f"{error} (worker {self.index}, step {self.rounds.steps})") from None
 
-    def _open_envs(self) -> Rounds:
-        config, network, size = self.config, self.network, self.config.envs_per_sampler
-        random = np.random.default_rng([config.seed or 0, 1, self.incarnation])
-        # Environment i is seeded with this plus i.
-        seed = int(np.random.default_rng([config.seed or 0, 0]).integers(2**30))
-        seed += self.incarnation * size % 2**30
-
-        first = self._make_env(0)
+    def _open_envs(self) -> list[Any]:
+        first, size = self._make_env(0), self.config.envs_per_sampler
         if isinstance(getattr(first, "unwrapped", None), graph.GraphEnv):
-            if config.info_metrics:
+            if self.config.info_metrics:
                 raise ConfigError("`info_metrics` is set, but a graph environment has no `info`.")
-            self._envs = [graph.unwrap(first)]
-            return GraphRounds(config, network, self._envs[0], random)
+            return [graph.unwrap(first)]
         if isinstance(first, FirstOfVector):
             if first.vector.num_envs != size:
                 raise ConfigError(
                     f"This vector has {first.vector.num_envs} environments, not {size}."
                 )
-            self._envs = [first.vector]
-            batch: Any = VectorBatch(first.vector, network.task, seed, config.info_metrics)
+            return [first.vector]
+        return [first, *map(self._make_env, range(1, size))]
+
+    def _begin_episodes(self) -> Rounds:
+        config, network, first = self.config, self.network, self._envs[0]
+        if isinstance(first, graph.GraphEnv):
+            return GraphRounds(config, network, first, self._random)
+        # Environment i is seeded with this plus i.
+        seed = int(np.random.default_rng([config.seed or 0, 0]).integers(2**30))
+        seed += self.incarnation * config.envs_per_sampler % 2**30
+        if isinstance(first, VectorEnv):
+            batch: Any = VectorBatch(first, network.task, seed, config.info_metrics)
         else:
-            self._envs = [first, *map(self._make_env, range(1, size))]
-            batch = LoopBatch(self._envs, network.task, seed, config.info_metrics)
-        return PythonRounds(config, network, batch, random)
+            kind = RecordedBatch if config.exact_resume else LoopBatch
+            batch = kind(self._envs, network.task, seed, config.info_metrics)
+        return PythonRounds(config, network, batch, self._random)
 
     def _make_env(self, index: int) -> Any:
         context = EnvContext(

@@ -99,6 +99,7 @@ class Algorithm:
             self._began = time.monotonic() - tally.seconds
         steps = tally.timesteps + config.timesteps_per_iteration
         until = time.monotonic() + config.min_iter_time_s
+        self.plan.mid_iteration = True
         self._latest |= self.plan.step()
         while tally.timesteps < steps or time.monotonic() < until:
             self._latest |= self.plan.step()
@@ -108,6 +109,7 @@ class Algorithm:
         own_sampling = 0 if getattr(config, "num_workers", 0) else spent["env"] + spent["act"]
         spent["wait"] = max(seconds - tally.seconds - spent["learn"] - own_sampling, 0.0)
         result = tally.result(seconds) | self.plan.status()
+        self.plan.mid_iteration = False
         # Until replay has filled there is no update to take the rate from.
         result["learner/lr"] = float(self.learner.settings(tally.timesteps)["lr"])
         return self._evaluated(result | self._latest)

@@ -182,10 +182,16 @@ def _loop(
         nonlocal saved_iteration, saved_at
         if run and tally.iterations > saved_iteration:
             saved_iteration = tally.iterations  # First: a save that fails is not tried twice.
+            if config.exact_resume and algorithm.plan.mid_iteration:
+                _log.warning(
+                    "An iteration was cut short, and `exact_resume` cannot go on from there. A "
+                    "resume repeats the work since the last checkpoint."
+                )
+                return
             run.save(algorithm)
             saved_at = time.monotonic()
 
-    with Signals() as signals:
+    with Signals(is_patient=config.exact_resume) as signals:
         try:
             while not signals.received and not (result and limits.reached(result, config)):
                 with signals.interruptible():

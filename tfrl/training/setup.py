@@ -80,8 +80,11 @@ def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
     now = plain.to_plain(config)
     if any(now[key] != saved.config[key] for key in ("env", "env_config")):
         saved.state["tally"]["recent"] = []  # Those returns say nothing of this environment.
+        saved.state["plan"]["in_flight"] = False
     if config.seed is None:
         config = config.replace(seed=saved.config["seed"])
+    if config.seed != saved.config["seed"]:  # Whoever changes it wants other random numbers.
+        saved.state["plan"] |= {"generators": {}, "in_flight": False}
     return build(config, saved)
 
 
@@ -116,6 +119,11 @@ def _probe(config: Config) -> tuple[Task, Config]:
     close_env(env)
     if isinstance(env, FirstOfVector) and isinstance(config, OnlineConfig):
         size = env.vector.num_envs
+        if config.exact_resume:
+            raise ConfigError(
+                "`exact_resume` replays each environment alone, which a `VectorEnv` cannot do. "
+                "Give a single environment with `num_envs_per_worker`, or leave the setting out."
+            )
         if config.num_envs_per_worker not in (None, size):
             raise ConfigError(
                 f"`num_envs_per_worker` is {config.num_envs_per_worker}, but the vector "

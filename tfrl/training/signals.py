@@ -20,7 +20,9 @@ class Signals:
     """Inside the block, a signal is noted. It interrupts only `interruptible` code, and then only
     when it is repeated or ten seconds old: an iteration is given the time to finish."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_patient: bool = False) -> None:
+        """With `is_patient`, a signal's age does not count."""
+        self._is_patient = is_patient
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
         self._timer: threading.Timer | None = None
@@ -52,7 +54,8 @@ class Signals:
     def _handle(self, number: int, frame: Any) -> None:
         if self.received is None:
             self.received = number
-            self._timer = threading.Timer(_GRACE_S, os.kill, (os.getpid(), number))
-            self._timer.start()
+            if not self._is_patient:
+                self._timer = threading.Timer(_GRACE_S, os.kill, (os.getpid(), number))
+                self._timer.start()
         elif self._may_interrupt:
             raise Interrupted(number)

@@ -54,6 +54,7 @@ class Plan:
     """Moves data to a learner. Whatever `open` starts goes on `self.cleanup`."""
 
     learner_thread: LearnerThread | None = None
+    mid_iteration = False  # Stays true after an iteration that was cut short.
 
     def __init__(self, config: Any, learner: Any, tally: Tally, state: Mapping[str, Any]) -> None:
         """`state` is what `state()` gave, when resuming."""
@@ -97,6 +98,12 @@ class Plan:
 
     def close(self) -> None:
         self.cleanup.close()
+
+
+def part_of(arrays: Mapping[str, np.ndarray], owner: object) -> dict[str, np.ndarray]:
+    """The arrays named `<owner>/...`, without that prefix."""
+    prefix = f"{owner}/"
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def learner_metrics(updates: list[Metrics]) -> Metrics:

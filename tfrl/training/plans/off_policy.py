@@ -10,7 +10,7 @@ import numpy as np
 from tfrl.data.replay import Draw, make_shard, require_room
 from tfrl.rollout.fragment import Fragment
 from tfrl.rollout.pool import Call, Pool
-from tfrl.training.plans.base import Metrics, learner_metrics
+from tfrl.training.plans.base import Metrics, learner_metrics, part_of
 from tfrl.training.plans.sampling import SamplingPlan
 
 _log = logging.getLogger("tfrl")
@@ -33,6 +33,8 @@ class ReplayPlan(SamplingPlan):
         super().open(state)
         seed = self.workers.next_incarnation
         self.replay = make_shard(0, seed, config, network.task, network.state_size, 1)
+        if generator := self.generators.get("replay0"):
+            self.replay.set_generator(generator)
         self._earned = state.get("earned", 0.0)  # Rows that may be learned from.
 
     def step(self) -> Metrics:
@@ -54,14 +56,17 @@ class ReplayPlan(SamplingPlan):
         return learner_metrics(updates) | {"epsilon": config.epsilon_at(self.tally.timesteps, 0)}
 
     def state(self) -> dict[str, Any]:
+        self.generators["replay0"] = self.replay.get_generator()
         return super().state() | {"earned": self._earned}
 
     def arrays(self) -> dict[str, np.ndarray]:
-        contents = self.replay.contents() if self.config.checkpoint_replay else {}
-        return {f"0/{name}": array for name, array in contents.items()}
+        is_wanted = self.config.checkpoint_replay or self.config.exact_resume
+        contents = self.replay.contents() if is_wanted else {}
+        return super().arrays() | {f"0/{name}": array for name, array in contents.items()}
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
-        if not self.replay.load(_shard_contents(arrays, 0)):
+        super().load_arrays(arrays)
+        if not self.replay.load(part_of(arrays, 0)) and self.tally.timesteps:
             _say_refilling()
 
 
@@ -90,6 +95,9 @@ class ShardedReplayPlan(SamplingPlan):
             is_light=True,
         )
         self.cleanup.callback(self.shards.close)
+        for index in range(self._count):
+            if generator := self.generators.get(f"replay{index}"):
+                self.shards.submit(index, "set_generator", generator, is_work=False)
         self._filled: dict[int, int] = {}  # Rows, by a shard's incarnation.
         self._writes: list[tuple[int, Call]] = []  # In flight, each with its shard's incarnation.
         self._draws: list[tuple[int, Call]] = []
@@ -149,6 +157,7 @@ class ShardedReplayPlan(SamplingPlan):
         for incarnation, call in _take_done(self._writes):
             self._filled[incarnation] = call.value
         for incarnation, call in _take_done(self._draws):
+            self.generators[f"replay{call.index}"] = call.value.generator
             inbox.put((call.value, (call.index, incarnation), list(self._fresh), now))
             self._fresh.clear()
 
@@ -175,7 +184,7 @@ class ShardedReplayPlan(SamplingPlan):
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         indices = range(self._count)
-        calls = [self.shards.submit(i, "load", _shard_contents(arrays, i)) for i in indices]
+        calls = [self.shards.submit(i, "load", part_of(arrays, i)) for i in indices]
         self.shards.wait(calls)
         self._filled = {self.shards.incarnation(call.index): call.value or 0 for call in calls}
         if not all(self._filled.values()):
@@ -187,8 +196,3 @@ def _take_done(calls: list[tuple[int, Call]]) -> list[tuple[int, Call]]:
     succeeded = [(tag, call) for tag, call in calls if call.done and not call.failure]
     calls[:] = [(tag, call) for tag, call in calls if not call.done]
     return succeeded
-
-
-def _shard_contents(arrays: Mapping[str, np.ndarray], index: int) -> dict[str, np.ndarray]:
-    prefix = f"{index}/"
-    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}

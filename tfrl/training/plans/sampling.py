@@ -1,6 +1,7 @@
 """The base of the plans that have workers: it gives them weights and collects their samples."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,9 @@ from tfrl.models.weights import WeightVector
 from tfrl.rollout.hosts import Hosts, LocalHosts
 from tfrl.rollout.pool import Call, Pool
 from tfrl.rollout.worker import Sample, Worker
-from tfrl.training.plans.base import Metrics, Plan
+from tfrl.training.plans.base import Metrics, Plan, part_of
+
+_log = logging.getLogger("tfrl")
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,9 +32,10 @@ class SamplingPlan(Plan):
         self.cleanup.callback(self.hosts.close)
         job = type(self.learner).job if self.workers_have_job else None
         first = state.get("incarnations", 0)
+        self._indices = range(1, config.num_workers + 1) or range(1)
         self.workers = Pool(
             self.hosts,
-            range(1, config.num_workers + 1) or [0],
+            self._indices,
             Worker,
             (config, network.task, job, first),
             config,
@@ -42,7 +46,13 @@ class SamplingPlan(Plan):
         self._vector = WeightVector(network)
         self._sent: dict[int, tuple[int, _Weights]] = {}  # To which incarnation of each worker.
         self._calls: dict[int, Call] = {}
-        self._turn = 0
+        self._turn = state.get("turn", 0)
+        self._in_flight = state.get("in_flight", False)  # The checkpoint's episodes can go on.
+        # Each generator's state, as it came with the newest data: a save then waits for nobody.
+        self.generators: dict[str, Any] = dict(state.get("generators", {}))
+        for index in self._indices:
+            if generator := self.generators.get(f"worker{index}"):
+                self.workers.submit(index, "set_generator", generator, is_work=False)
         self.weights_changed()
         if not config.num_workers:
             self.wait_until_ready()
@@ -117,7 +127,40 @@ class SamplingPlan(Plan):
         return {"num_healthy_workers": healthy, "num_worker_restarts": self.workers.restarts}
 
     def state(self) -> dict[str, Any]:
-        return {"incarnations": self.workers.next_incarnation, "restarts": self.workers.restarts}
+        return {
+            "incarnations": self.workers.next_incarnation,
+            "restarts": self.workers.restarts,
+            "turn": self._turn,
+            "generators": dict(self.generators),
+            "in_flight": self.config.exact_resume and not self.mid_iteration,
+        }
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        if not self.config.exact_resume or self.mid_iteration:
+            return {}
+        snapshots = self.workers.broadcast("snapshot", remember=False)
+        return {f"worker{i}/{name}": x for i, arrays in snapshots for name, x in arrays.items()}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        if not self.config.exact_resume:
+            return
+        message = "This resume is not exact, and %s new episodes: %s"
+        saved = {name.partition("/")[0] for name in arrays if name.startswith("worker")}
+        if not self._in_flight or saved != {f"worker{index}" for index in self._indices}:
+            reason = (
+                "that takes a checkpoint of a whole iteration, saved with `exact_resume` and the "
+                "same environment, seed and workers."
+            )
+            _log.warning(message, "begins", reason)
+            return
+        calls = [
+            self.workers.submit(i, "restore", part_of(arrays, f"worker{i}"), is_work=False)
+            for i in self._indices
+        ]
+        self.workers.wait(calls)
+        for call in calls:
+            if reason := call.failure.message if call.failure else call.value:
+                _log.warning(message, f"worker {call.index} begins", reason)
 
     def lag(self, sample: Sample) -> int:
         """Updates since the weights that made `sample`."""
@@ -135,6 +178,7 @@ class SamplingPlan(Plan):
         )
 
     def _counted(self, sample: Sample) -> Sample:
+        self.generators[f"worker{sample.source[0]}"] = sample.generator
         reward = float(sample.fragment.reward[1:].sum(dtype=np.float64))
         self.tally.add(sample.fragment.count_steps(), reward, sample.episodes)
         self.tally.spent["env"] += sample.env_seconds / self.config.num_samplers

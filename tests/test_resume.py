@@ -1,0 +1,167 @@
+"""What a resume takes up again: random streams always, and with `exact_resume` everything."""
+
+import itertools
+import os
+import random
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import tfrl
+from tests.helpers import CART_POLE, Faulty, Toy, same_weights, tiny
+from tfrl.envs.recorded import RecordedBatch
+from tfrl.errors import DataError
+from tfrl.policy.task import Task
+from tfrl.training import checkpoint, signals
+
+UNTIMED = ("timesteps_total", "episodes_total", "episode_reward_mean", "learner/loss")
+CLOCKED = tfrl.GRUConfig(hidden=[8], units=8, use_episode_step=True)
+STAGGERED = {"env": Toy, "env_config": {"length": 14}, "stagger_envs": True}
+slow = pytest.mark.slow
+
+
+def resumes_exactly(config, path, before=3, after=3):
+    with config.replace(exact_resume=True).build() as algo:
+        for _ in range(before):
+            algo.train()
+        algo.save(path)
+        expected = [algo.train() for _ in range(after)][-1]
+        weights = algo.get_weights()
+    assert not same_weights(weights, checkpoint.read(path).arrays("model"))
+    with tfrl.restore(path) as algo:
+        result = [algo.train() for _ in range(after)][-1]
+        assert same_weights(algo.get_weights(), weights)
+    np.testing.assert_equal(*([x[key] for key in UNTIMED] for x in (result, expected)))
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "settings", "before"),
+    [
+        pytest.param("ppo", "gru", {"train_batch_size": 15}, 5, marks=slow, id="idle envs"),
+        pytest.param("dqn", "gru", {"env": Toy}, 2, marks=slow, id="replay"),
+        pytest.param("dqn", "mlp", {"learning_starts": 200}, 1, marks=slow, id="before learning"),
+        pytest.param("a2c", "mlp", {"env": "tfrl/StatelessCartPoleGraph-v0"}, 3, marks=slow),
+        pytest.param("a2c", CLOCKED, STAGGERED, 3, marks=slow, id="waiting envs"),
+        pytest.param("pg", "mlp", {"env": Toy}, 0, id="before sampling"),
+    ],
+)
+def test_an_exact_resume_ends_like_an_unbroken_run(name, model, settings, before, tmp_path, caplog):
+    resumes_exactly(tiny(name, model, **settings), tmp_path, before)
+    assert "not exact" not in caplog.text
+
+
+class OwnGenerators(Toy):
+    """Draws from generators of every kind, one of which all instances share."""
+
+    def __init__(self, shared):
+        nested = {"a": spaces.Box(-1, 1, (2,), np.float64), "b": spaces.Discrete(3, start=4)}
+        super().__init__({"obs": spaces.Dict(nested), "action": spaces.Dict(nested)})
+        self.shared, self.old, self.python = shared, np.random.RandomState(), random.Random()
+
+    def reset(self, **options):
+        self.bonus = self.shared.random()
+        return super().reset(**options)
+
+    def reward(self, action):
+        return self.bonus + self.old.randn() + self.python.random() + action["a"][1] * action["b"]
+
+
+def test_episodes_are_replayed_from_any_row_with_any_generator():
+    def batch(seed):
+        shared = np.random.default_rng()
+        envs = [gym.wrappers.TimeLimit(OwnGenerators(shared), 6) for _ in range(3)]
+        return RecordedBatch(envs, Task(envs[0].observation_space, envs[0].action_space), seed, ())
+
+    original, chance = batch(0), np.random.default_rng(0)
+    for seed in range(1, 15):
+        copy = batch(seed)
+        copy.restore(original.snapshot())
+        actions = [chance.uniform(-1, 1, (3, 2)).astype(np.float32), chance.integers(4, 7, 3)]
+        for rows in (original, copy):
+            rows.step(actions, [0, 1, 2])
+        np.testing.assert_equal(*([x.obs, x.reward, x.take_episodes()] for x in (original, copy)))
+    original._envs[1].env.unwrapped.reward = lambda action: 0.0
+    with pytest.raises(DataError, match="environment 1 gave other"):
+        for _ in range(3):
+            original.step(actions, [0, 1, 2])
+            batch(0).restore(original.snapshot())
+
+
+class Forgetful(Toy):
+    """Its rewards come from outside it."""
+
+    ticks = itertools.count()
+
+    def reward(self, action):
+        return float(next(self.ticks))
+
+
+def test_a_resume_that_cannot_be_exact_says_why_and_begins_new_episodes(tmp_path, caplog):
+    config = tiny("pg", env=Forgetful, env_config={"length": 50}, exact_resume=True)
+    with config.build() as algo:
+        algo.plan.gather(4)
+        algo.save(tmp_path)
+    for changes, reason in [
+        ({}, "worker 0 begins new episodes: environment 0 gave other"),
+        ({"num_envs_per_worker": 2}, "number of environments"),
+        ({"seed": 1}, "same environment, seed and workers"),
+    ]:
+        caplog.clear()
+        with tfrl.restore(tmp_path, **changes) as algo:
+            assert reason in caplog.text
+            assert algo.plan.gather(2)[0].fragment.is_first[0].all()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        *((name, {}, f"synchronous algorithm, and {name}") for name in ("a3c", "impala", "apex")),
+        ("ppo", {"sample_async": True}, "sample_async"),
+        ("ppo", {"env": lambda: gym.make_vec(CART_POLE, 4)}, "VectorEnv"),
+    ],
+)
+def test_what_cannot_be_exact_refuses_the_setting(name, settings, message):
+    with pytest.raises(tfrl.ConfigError, match=f"`exact_resume`.*{message}"):
+        tiny(name, exact_resume=True, **settings).build()
+
+
+def test_an_exact_run_does_not_save_half_an_iteration(tmp_path, caplog):
+    config = tiny("pg", env=Faulty, env_config={"bad_indices": [0], "after": 6}, exact_resume=True)
+    with pytest.raises(tfrl.WorkerError):
+        tfrl.train(config, run_dir=tmp_path)
+    assert "cut short" in caplog.text and not checkpoint.candidates(tmp_path)
+
+
+@pytest.mark.parametrize("is_patient", [False, True])
+def test_only_a_repeated_signal_cuts_an_exact_runs_iteration_short(is_patient, monkeypatch):
+    monkeypatch.setattr(signals, "_GRACE_S", 0)
+    reached = 0
+    with signals.Signals(is_patient) as noted, noted.interruptible():
+        for reached in (1, 2, 3):  # noqa: B007
+            os.kill(os.getpid(), signal.SIGTERM)
+            if noted._timer:
+                noted._timer.join()
+    assert (noted.received, reached) == (signal.SIGTERM, 1 + is_patient)
+
+
+def test_every_resume_continues_the_random_streams_in_new_episodes(tmp_path):
+    def draws(algo):
+        """The policy is still uniform, so its actions show the stream alone."""
+        (sample,) = algo.plan.gather(4)
+        return sample.fragment, algo.plan.replay._random.random()
+
+    with tiny("dqn", env=Toy, env_config={"length": 50}, epsilon=1.0).build() as algo:
+        first, _ = draws(algo)
+        algo.save(tmp_path)
+        expected, number = draws(algo)
+    assert not np.array_equal(first.action, expected.action)
+    with tfrl.restore(tmp_path) as algo:
+        fragment, drawn = draws(algo)
+    assert np.array_equal(fragment.action, expected.action) and drawn == number
+    assert fragment.is_first[0].all() and not np.array_equal(fragment.obs[0][0], first.obs[0][0])
+    with tfrl.restore(tmp_path, seed=1) as algo:
+        fragment, drawn = draws(algo)
+    assert not np.array_equal(fragment.action, expected.action) and drawn != number

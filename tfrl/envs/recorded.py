@@ -1,0 +1,133 @@
+"""Episodes in flight, kept as what it takes to play them again. No environment is pickled."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tfrl import generators
+from tfrl.envs.batch import LoopBatch
+from tfrl.errors import DataError
+from tfrl.policy.task import Task
+
+
+class _Rewindable:
+    """An environment, and the states that its generators had just before its last reset."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.before: Mapping[str, Any] = {}
+        self.rewind_to: Mapping[str, Any] = {}  # At the next reset.
+
+    def reset(self, **options: Any) -> Any:
+        if self.rewind_to:
+            _set_states(self.env, self.rewind_to)
+        self.before, self.rewind_to = _states(self.env), {}
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+
+class RecordedBatch(LoopBatch):
+    """Keeps each environment's generators from before its last reset, and its actions since."""
+
+    def __init__(
+        self, envs: Sequence[Any], task: Task, seed: int, info_metrics: Sequence[str]
+    ) -> None:
+        self._begin([_Rewindable(env) for env in envs], task, seed, info_metrics)
+
+    def _begin(
+        self, envs: Sequence[_Rewindable], task: Task, seed: int, info_metrics: Sequence[str]
+    ) -> None:
+        super().__init__(envs, task, seed, info_metrics)
+        self._seed = seed
+        self._was_seeded = [True] * self.size  # Still in the episode that `seed` began.
+        self._actions = [bytearray() for _ in envs]  # Rows of float64, which holds any action.
+        self._sums = [self._summed(i, 0) for i in range(self.size)]  # Of the episode's rows.
+
+    def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> None:
+        packed = np.hstack([x.reshape(self.size, -1) for x in actions], dtype=np.float64)
+        for i in active:
+            if self.is_last[i]:
+                self._was_seeded[i], self._actions[i], self._sums[i] = False, bytearray(), 0
+            else:
+                self._actions[i] += packed[i].tobytes()
+        super().step(actions, active)
+        for i in active:
+            self._sums[i] = self._summed(i, self._sums[i])
+
+    def snapshot(self) -> dict[str, np.ndarray]:
+        states = [[each.before for each in self._envs], [_states(each.env) for each in self._envs]]
+        return {
+            "seed": np.array(self._seed),
+            "was_seeded": np.array(self._was_seeded),
+            "generators": np.array(json.dumps(states).encode()),
+            "actions": np.frombuffer(b"".join(self._actions)).reshape(-1, self.task.action_size),
+            "lengths": np.array([len(x) // (8 * self.task.action_size) for x in self._actions]),
+            "sums": np.array(self._sums),
+        }
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        """Plays a snapshot's episodes again, and raises unless every row comes out the same."""
+        before, now = json.loads(saved["generators"].item())
+        for each, states in zip(self._envs, before, strict=True):
+            each.rewind_to = states
+        # Seeded as they first were, in case an environment keeps something from that reset.
+        self._begin(self._envs, self.task, int(saved["seed"]), self.metrics_from.keys)
+        lengths, rows = saved["lengths"], np.zeros((self.size, self.task.action_size))
+        if later := np.flatnonzero(~saved["was_seeded"]).tolist():
+            for i in later:
+                self._envs[i].rewind_to = before[i]
+            self.is_last[later] = True
+            self.step(self._unpacked(rows), later)
+        starts = np.cumsum(lengths) - lengths
+        for t in range(lengths.max()):
+            active = np.flatnonzero(lengths > t)
+            rows[active] = saved["actions"][starts[active] + t]
+            self.step(self._unpacked(rows), active.tolist())
+        self.take_episodes()  # Those that had just ended were counted then.
+        if differing := np.flatnonzero(saved["sums"] != self._sums).tolist():
+            raise DataError(
+                f"environment {differing[0]} gave other observations or rewards when its "
+                f"{lengths[differing[0]]} steps were replayed. An episode must depend only on the "
+                "actions, and on generators that the environment holds, such as `self.np_random`."
+            )
+        for each, states in zip(self._envs, now, strict=True):
+            _set_states(each.env, states)  # One that they share was used in another order just now.
+
+    def _summed(self, i: int, total: int) -> int:
+        for column in (*self.obs, self.reward, self.is_last, self.terminated):
+            total = zlib.crc32(column[i].tobytes(), total)
+        return total
+
+    def _unpacked(self, rows: np.ndarray) -> list[np.ndarray]:
+        fields = self.task.action.fields
+        parts = np.split(rows, np.cumsum([field.size for field in fields])[:-1], 1)
+        return [x.reshape(-1, *f.shape).astype(f.dtype) for f, x in zip(fields, parts, strict=True)]
+
+
+def _generators(holder: Any, path: str = "") -> Iterator[tuple[str, generators.Generator]]:
+    """Those among the attributes of an environment, of what it wraps, and of their spaces."""
+    if isinstance(holder, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        parts: Any = holder.spaces
+        for key, space in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            yield from _generators(space, f"{path}/{key}")
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, generators.Generator):
+            yield f"{path}/{name}", value
+        elif name == "env" or isinstance(value, gymnasium.Space):
+            yield from _generators(value, f"{path}/{name}")
+
+
+def _states(env: Any) -> dict[str, Any]:
+    return {path: generators.get_state(generator) for path, generator in _generators(env)}
+
+
+def _set_states(env: Any, states: Mapping[str, Any]) -> None:
+    for path, generator in _generators(env):
+        if path in states:
+            generators.set_state(generator, states[path])
