@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -140,7 +141,7 @@ class TestOnTheUsersRay:
             enough = algo.learner.state["trained_rows"] + 2000  # More than was in flight.
             train_until(algo, lambda r: r["learner/trained_rows"] > enough)
 
-    def test_registrations_reach_the_workers_and_a_run_is_repeatable(self, tmp_path):
+    def test_registrations_reach_the_workers_and_a_run_resumes_exactly(self, tmp_path, caplog):
         class Local(GRU):
             pass
 
@@ -159,19 +160,22 @@ class TestOnTheUsersRay:
         gym.register("OnlyHere-v0", lambda context: Toy(context()), disable_env_checker=True)
         tfrl.register_env("mine", lambda c: gym.make("OnlyHere-v0", context=lambda: c))
         tfrl.register_model("local", Local)
-        config, weights = tiny("pg", "local", env="mine", num_workers=2, num_envs_per_worker=2), []
-        for _ in range(2):
-            with config.build() as algo:
-                for _ in range(3):
-                    algo.train()
-                weights.append(algo.get_weights())
-                assert algo.foreach_env(where) == [
-                    (w, v, True, "-1") for w in (1, 2) for v in (0, 1)
-                ]
-                algo.save(tmp_path)
-        assert same_weights(*weights)
-        with tfrl.restore(tmp_path, num_workers=0) as algo:
-            assert algo.train()["training_iteration"] == 4
+        sizes = {"num_workers": 2, "num_envs_per_worker": 2, "train_batch_size": 15}
+        with tiny("pg", "local", env="mine", exact_resume=True, **sizes).build() as algo:
+            for _ in range(3):
+                algo.train()
+            assert algo.foreach_env(where) == [(w, v, True, "-1") for w in (1, 2) for v in (0, 1)]
+            algo.save(tmp_path / "a")
+            for _ in range(3):
+                algo.train()
+            weights = algo.get_weights()
+        moved = (tmp_path / "a").rename(tmp_path / "b")
+        with tfrl.restore(moved) as algo:
+            for _ in range(3):
+                algo.train()
+            assert same_weights(algo.get_weights(), weights) and "not exact" not in caplog.text
+        with tfrl.restore(moved, num_workers=0) as algo:
+            assert algo.train()["training_iteration"] == 4 and "not exact" in caplog.text
 
     def test_a_cluster_without_the_cpus_says_what_it_lacks(self, monkeypatch):
         monkeypatch.setattr(ray_hosts, "_RESOURCE_WAIT_S", 1)
@@ -184,10 +188,19 @@ def test_tfrls_own_ray_is_private_and_nothing_outlives_stop(tmp_path):
         def close(self):
             (tmp_path / f"{self.config.worker_index}-{self.config.vector_index}").touch()
 
+    def ends_a_simulator(env):
+        with subprocess.Popen(["sleep", "5"]) as simulator:
+            simulator.terminate()
+        return simulator.returncode
+
     me, threads = psutil.Process(), set(threading.enumerate())
     others = set(me.children(recursive=True))
     with tiny("impala", env=Noted, num_workers=1, num_cpus_per_worker=64).build() as algo:
-        assert algo.train()["num_healthy_workers"] == 1
+        algo.train()
+        for process in set(me.children(recursive=True)) - others:
+            process.terminate()  # As a scheduler does. Only the driver should act on it.
+        assert recovered(1, restarts=0)([algo.train() for _ in range(20)][-1])
+        assert algo.foreach_env(ends_a_simulator, remember=False)[0] == -signal.SIGTERM
         algo.foreach_env(lambda env: env.config.update(sleep=1))
         algo.plan.workers.submit(1, "sample", None, 0, 4, 0)  # Busy for 20 s as it is stopped.
         started = set(me.children(recursive=True)) - others

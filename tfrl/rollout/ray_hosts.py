@@ -5,6 +5,8 @@ import itertools
 import logging
 import math
 import os
+import signal
+import subprocess
 import sys
 import threading
 import time
@@ -24,6 +26,7 @@ from tfrl.rollout.hosts import Failure, Shell
 
 _RESOURCE_WAIT_S = 15.0  # For nodes that are still joining, or actors that are still leaving.
 _STOP = "/stop"
+_mask_signals: Any = getattr(signal, "pthread_sigmask", None)  # Not on Windows.
 _WORKER_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "TF_NUM_INTEROP_THREADS": "1",
@@ -44,11 +47,11 @@ class RayShell(Shell):
     ) -> None:
         super().__init__()
         os.environ.update(_WORKER_ENVIRONMENT, TF_NUM_INTRAOP_THREADS=str(threads))
-        os.environ.setdefault(
-            "TF_ENABLE_ONEDNN_OPTS", "0"
-        )  # Only XLA runs here; it announces itself.
+        # Only XLA runs here, and oneDNN would announce itself.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
         sys.path += [path for path in paths if path not in sys.path]
         self._specs = specs
+        _unblock_sigterm()
         # A thread, and not a second Ray method, so that environments keep the main thread.
         threading.Thread(target=self._beat, args=(key, period), daemon=True).start()
 
@@ -164,7 +167,7 @@ def _connected(address: str | None, cpus: int) -> Iterator[None]:
         if address:
             ray.init(address, logging_level=logging.ERROR)
         else:
-            with private_settings():
+            with private_settings(), _sigterm_blocked():
                 ray.init(
                     "local",
                     num_cpus=cpus,
@@ -183,11 +186,36 @@ def _connected(address: str | None, cpus: int) -> Iterator[None]:
         for process in started:
             with contextlib.suppress(psutil.Error):
                 family += process.children(recursive=True)
-        ray.shutdown()
+        # It would wait a second for each of those that SIGTERM does not reach.
+        with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+            ray.shutdown()
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         _wait_until_gone(family)
+
+
+@contextlib.contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Processes that start inside the block leave SIGTERM to the driver.
+
+    A scheduler sends it to every process of a job. If Ray obeyed, the driver would wait for Ray
+    instead of saving.
+    """
+    before = _mask_signals and _mask_signals(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        if _mask_signals:
+            _mask_signals(signal.SIG_SETMASK, before)
+
+
+def _unblock_sigterm() -> None:
+    """A worker goes on ignoring it, but must not pass that on to a simulator that it starts."""
+    if _mask_signals and signal.SIGTERM in _mask_signals(signal.SIG_BLOCK, ()):
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        _mask_signals(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
 def _wait_until_gone(processes: list[psutil.Process]) -> None:
@@ -207,6 +235,8 @@ def private_settings() -> Iterator[None]:
     it is; a private Ray has no use for it.
     """
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # After a SIGKILL of the driver, Ray's two agents live for as long as they look for its server.
+    variables["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
