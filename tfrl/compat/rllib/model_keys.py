@@ -69,10 +69,10 @@ def translate_model(given: Keys, usual_hidden: list[int]) -> dict[str, Any]:
 
     # RLlib's own GTrXLNet and DNCMemory have no use for `fcnet_*`.
     if switches or not isinstance(model.get("name"), str):
-        model["hidden"] = _widths(given, "model.fcnet_hiddens", model["hidden"])
+        model["hidden"] = given.take_widths("model.fcnet_hiddens", model["hidden"])
         activation = given.take("model.fcnet_activation", "tanh")
         model["activation"] = "silu" if activation == "swish" else activation
-    model["head_hidden"] = _widths(given, "model.post_fcnet_hiddens", [])
+    model["head_hidden"] = given.take_widths("model.post_fcnet_hiddens", [])
     if "name" in model:
         model.setdefault("use_prev_action", False)  # As in RLlib, and unlike tfrl.
         given.drop("model.vf_share_layers", "the policy and the value share one memory")
@@ -85,16 +85,14 @@ def translate_model(given: Keys, usual_hidden: list[int]) -> dict[str, Any]:
 
 def _custom(given: Keys) -> dict[str, Any]:
     cls = find_custom_model(given.take("model.custom_model"))
-    arguments = given.take("model.custom_model_config", {})
-    if not isinstance(arguments, Mapping):
-        raise given.error("model.custom_model_config", arguments, "should be a dict")
+    arguments = given.take_dict("model.custom_model_config")
     if issubclass(cls, BuiltIn):
         for key in arguments.keys() & cls.unused.keys():
             given.report(key, cls.unused[key])
         return cls.settings(arguments)
     if hasattr(cls, "initial_state"):
-        return {"name": cls, "kwargs": dict(arguments), "hidden": []}
-    return {"encoder": cls, "encoder_kwargs": dict(arguments), "hidden": []}
+        return {"name": cls, "kwargs": arguments, "hidden": []}
+    return {"encoder": cls, "encoder_kwargs": arguments, "hidden": []}
 
 
 def _previous(given: Keys, table: Mapping[str, tuple[str, ...]]) -> dict[str, bool]:
@@ -105,10 +103,3 @@ def _previous(given: Keys, table: Mapping[str, tuple[str, ...]]) -> dict[str, bo
             fed = given.take_number(key) if "_n_" in key else given.take_flag(key)
             settings |= {name: bool(fed or settings.get(name)) for name in names}
     return settings
-
-
-def _widths(given: Keys, key: str, default: list[int]) -> list[int]:
-    widths = given.take(key, default)
-    if not isinstance(widths, list | tuple):
-        raise given.error(key, widths, "should be a list of widths")
-    return list(widths)

@@ -45,7 +45,7 @@ class Keys:
                         f"`{key}` is {reprlib.repr(value)}, which is not supported: {rule[1]}."
                     )
             elif why := unused_keys.why_no_effect(name):
-                self._unused.setdefault(why, []).append(key)
+                self.report(key, why)
             else:
                 self._add(name, key, value)
 
@@ -90,6 +90,18 @@ class Keys:
         if value not in (True, False, default):
             raise self.error(name, value, "should be true or false")
         return value
+
+    def take_dict(self, name: str) -> dict[str, Any]:
+        value = self.take(name, {})
+        if not isinstance(value, Mapping):
+            raise self.error(name, value, "should be a dict")
+        return dict(value)
+
+    def take_widths(self, name: str, default: list[int] | None = None) -> list[int]:
+        widths = self.take(name, default)
+        if not isinstance(widths, list | tuple):
+            raise self.error(name, widths, "should be a list of widths")
+        return list(widths)
 
     def drop(self, name: str, why: str) -> None:
         """Reports that a key has no effect, unless it only repeats a default."""

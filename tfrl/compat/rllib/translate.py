@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tfrl.compat.rllib import callbacks, keys, model_keys, unused_keys
+from tfrl.compat.rllib import callbacks, defaults, keys, model_keys, unused_keys
 from tfrl.compat.rllib.envs import translate_env
 from tfrl.compat.rllib.reading import GUIDE, Keys
 from tfrl.configs import plain
@@ -48,7 +48,7 @@ def translate(algorithm: str, config: Mapping[str, Any], model: Any = None) -> T
     values: Values = {"algo": algo}
     if "env" in given.left:
         values["env"] = translate_env(given.take("env"))
-    values["model"] = model_keys.translate_model(given, [] if algo == "dt" else [256, 256])
+    values["model"] = model_keys.translate_model(given, defaults.of(algo)["model.fcnet_hiddens"])
     if model is not None:
         values = plain.override(values, "model.name", model)
     explore = _exploration(given, algo)
@@ -128,7 +128,7 @@ def _online(given: Keys, values: Values) -> None:
             raise given.error(
                 "horizon", horizon, "it needs a Gymnasium id; wrap your own class in a TimeLimit"
             )
-        values["env_config"] = {**_dict(given, "env_config"), "max_episode_steps": int(horizon)}
+        values["env_config"] = {**given.take_dict("env_config"), "max_episode_steps": int(horizon)}
 
 
 def _fragment_lengths(given: Keys, values: Values, auto: Any) -> tuple[int, int]:
@@ -139,7 +139,8 @@ def _fragment_lengths(given: Keys, values: Values, auto: Any) -> tuple[int, int]
         given.left[name] = auto
     theirs = ours = given.take_number(name)
     if values["model"]["name"] != "mlp":
-        ours = given.take_number("model.max_seq_len", min(theirs, 20) if is_chosen else 20)
+        usual = defaults.of(values["algo"])["model.max_seq_len"]
+        ours = given.take_number("model.max_seq_len", min(theirs, usual) if is_chosen else usual)
         if is_chosen and ours != theirs:
             given.report(given.spelling[name], "with a memory, a fragment is `max_seq_len` steps")
     given.drop("model.max_seq_len", "this model has no use for them")
@@ -195,10 +196,7 @@ def _kl(given: Keys, values: Values) -> None:
 
 
 def _replay(given: Keys, values: Values) -> None:
-    hiddens = given.take("hiddens")
-    if not isinstance(hiddens, list | tuple):
-        raise given.error("hiddens", hiddens, "should be a list of widths")
-    values["model"]["head_hidden"] += hiddens
+    values["model"]["head_hidden"] += given.take_widths("hiddens")
     if kind := given.take("replay_buffer_config.type"):
         given.left.setdefault("prioritized_replay", "Prioritized" in str(kind))
     total = given.take_number("schedule_max_timesteps", 100_000)
@@ -214,8 +212,8 @@ def _replay(given: Keys, values: Values) -> None:
 def _epsilon(given: Keys, total: float) -> None:
     steps = given.take_number("exploration_fraction", 0.1) * total
     end = max(round(given.take_number("epsilon_timesteps", steps)), 1)
-    points = [[0, given.take("initial_epsilon", 1.0)], [end, given.take("final_epsilon", 0.02)]]
-    given.left.setdefault("epsilon", points)
+    first, last = (_take(given, "dqn", name) for name in ("initial_epsilon", "final_epsilon"))
+    given.left.setdefault("epsilon", [[0, first], [end, last]])
 
 
 def _intensity(given: Keys, values: Values) -> None:
@@ -230,7 +228,7 @@ def _offline(given: Keys, values: Values) -> None:
     source, paths = given.take("input"), given.take("input_config.paths")
     if data := paths if source in (None, "dataset", "sampler") else source:
         values["data"] = data
-    values["env_config"] = _dict(given, "env_config") | _dict(given, "evaluation_env_config")
+    values["env_config"] = given.take_dict("env_config") | given.take_dict("evaluation_env_config")
     steps = given.take_number("min_train_timesteps_per_iteration")
     batch = values["train_batch_size"] = given.take_number("train_batch_size")
     if steps and batch:
@@ -238,23 +236,21 @@ def _offline(given: Keys, values: Values) -> None:
 
 
 def _dt(given: Keys, values: Values) -> None:
-    given.left.setdefault("max_seq_len", given.take("model.max_seq_len", 5))
+    given.left.setdefault("max_seq_len", _take(given, "dt", "model.max_seq_len"))
     given.drop("gamma", "returns-to-go are not discounted")
 
 
 def _bc(given: Keys, values: Values) -> None:
     if values["model"]["name"] != "mlp":
         given.drop("rollout_fragment_length", "with a memory, a fragment is `max_seq_len` steps")
-        values["rollout_fragment_length"] = given.take("model.max_seq_len", 20)
+        values["rollout_fragment_length"] = _take(given, "bc", "model.max_seq_len")
     given.drop("model.max_seq_len", "this model has no use for them")
     given.drop("horizon", "BC has no use for them")
 
 
-def _dict(given: Keys, name: str) -> dict[str, Any]:
-    value = given.take(name, {})
-    if not isinstance(value, Mapping):
-        raise given.error(name, value, "should be a dict")
-    return dict(value)
+def _take(given: Keys, algo: str, name: str) -> Any:
+    """A key's value, or what a builder would read for it."""
+    return given.take(name, defaults.of(algo)[name])
 
 
 _SAMPLING = _online, _batches
