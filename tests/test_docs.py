@@ -29,6 +29,7 @@ from absl.testing import flagsaver
 from markdown_it import MarkdownIt
 
 import tfrl
+from tfrl import registry
 from tfrl.bin import main, serve
 from tfrl.serving.server.host import Host
 from tfrl.training import collecting, setup
@@ -42,7 +43,7 @@ NOT_RUN = re.compile(
     r"|python (-m )?(benchmarks|tests|pip|venv)\b"
     r"|bash examples/serving/"  # tests/serving runs it, where there are curl and jq.
 )
-DATA = ("csv", "json", "text", "yaml")
+LANGUAGES = {"sh", "console", "python", "csv", "json", "text", "yaml"}
 SMALL = {
     "xla": False,
     "num_workers": 0,
@@ -69,15 +70,13 @@ def steps(page):
         text, where = token.content, token.map and f"{page.name}:{token.map[0] + 1}"
         if token.type == "html_block" and text.startswith("<!-- given\n"):
             yield Step(where, "python", text.strip().removeprefix("<!-- given").removesuffix("-->"))
-        elif token.type in ("fence", "code_block") and not is_marked:
+        elif token.type == "fence" and not is_marked:
             if name := re.match(r"# (\w+\.(py|yaml))\n", text):
                 yield Step(where, name[1], text)
             elif token.info == "python":
                 yield Step(where, "python", text)
             elif token.info in ("sh", "console"):
                 yield from (Step(where, "command", line) for line in commands(token))
-            else:
-                assert token.info in DATA, f"{where}: name the language: sh, python or {DATA}"
         is_marked = token.type == "html_block" and text.startswith("<!-- not run: ")
 
 
@@ -110,6 +109,7 @@ def broken_links(page):
 
 def shrink():
     """Makes this process train for one iteration, play two episodes, and do without XLA and Ray."""
+    os.environ |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}  # For videos.
     build, train, evaluate, collect = setup.build, tfrl.train, tfrl.evaluate, collecting.collect
 
     def small_build(config, *args, **options):
@@ -178,7 +178,7 @@ def follow(page, directory):
                 if step.kind in ("python", "command"):
                     reader.follow(step)
                 elif step.kind.endswith(".py"):
-                    tfrl.registry.import_module(step.kind.removesuffix(".py"))
+                    registry.import_module(step.kind.removesuffix(".py"))
             except Exception as error:
                 raise AssertionError(f"{step.where}: {error!r}, in\n{step.text}") from error
 
@@ -203,11 +203,13 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve_and_blocks_name_their_language(page):
+def test_links_resolve(page):
     assert not list(broken_links(page))
-    for step in steps(page):
-        if step.kind == "python":
-            compile(step.text, step.where, "exec")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_block_escapes_running_for_lack_of_a_language(page):
+    assert {token.info for token in tokens(page) if token.tag == "code"} <= LANGUAGES
 
 
 def test_a_missing_page_picture_or_anchor_is_found(tmp_path):
@@ -217,7 +219,9 @@ def test_a_missing_page_picture_or_anchor_is_found(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if p != QUICK_START], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p != QUICK_START and any(steps(p))], ids=lambda page: page.name
+)
 def test_the_code_runs_after_the_quick_start(page, run):
     run(page)
 
