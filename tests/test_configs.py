@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -126,6 +127,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(data, tmp_path):
     assert (config.lr, config.train_batch_size, config.model.units) == (3e-4, 10_000, 10)
 
 
+def test_json_means_what_it_means_to_python():
+    values = {"env_config": {"name": "\U0001f600", "limit": -math.inf}}
+    assert text.parse(json.dumps(values, indent="\t"), "it") == values
+
+
 BOMB = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
 
 
@@ -137,7 +143,13 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for 
         ("- 1\n", "`key: value`"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a: " + "[" * 5000, "nested more than"),
-        ("a: " + "9" * 400, "line 1 is too large"),
+        ("a: " + "9" * 400, "999... is too large"),
+        ('{"a": ' + "9" * 400 + "}", "999... is too large"),
+        ('{"a": 1,\n "a": 2}', "'a' is on line 1 and again on line 2"),
+        ('{"a": ' + "[" * 40 + "]" * 40 + "}", "nested more than"),
+        ('{"a": ' + "[" * 5000, "nested more than"),
+        ('// Mine\n{\n"a": 1}', "Line 1 has a // comment"),
+        (CLEAN.replace("lr: ", "lr:\xa0"), "Line 2 has a no-break space"),
         ("a: !!int []", "cannot be read"),
         ("a: &a [*a]", "expands to more than"),
         (BOMB, "expands to more than"),

@@ -103,6 +103,12 @@ def test_a_manifest_that_could_not_be_read_back_is_not_written(tmp_path, monkeyp
     assert checkpoint.read(tmp_path).state["tally"]["timesteps"] == 1
 
 
+def test_a_manifest_keeps_text_that_python_would_split_into_lines(tmp_path):
+    config = {"env_config": {"note": "a\u2028b"}}
+    checkpoint.write(tmp_path, config, TASK, {"tally": {"timesteps": 1}}, {})
+    assert checkpoint.read(tmp_path).config == config
+
+
 def test_a_pipe_in_a_checkpoint_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / checkpoint.MANIFEST)
     with pytest.raises(tfrl.CheckpointError, match="not a regular file"):

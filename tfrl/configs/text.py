@@ -1,6 +1,8 @@
 """YAML as people type it: read strictly, within limits, and written so that it reads back."""
 
 import codecs
+import contextlib
+import json
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -11,7 +13,7 @@ import yaml
 
 from tfrl.errors import ConfigError, check_version
 
-FORMAT_VERSION = 1  # Of a config, and of the run directory that it lies in.
+FORMAT_VERSION = 1  # Of every YAML file, and of the run directory that a config lies in.
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # Counted after aliases are expanded.
@@ -45,9 +47,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_int(self, node: Any) -> int:
-        if abs(value := int(node.value)) > sys.float_info.max:
-            raise yaml.YAMLError(f"the number on line {node.start_mark.line + 1} is too large")
-        return value
+        return _whole(node.value)
 
     def construct_tuple(self, node: Any) -> tuple[Any, ...]:
         return tuple(self.construct_sequence(node, deep=True))
@@ -121,16 +121,42 @@ def _refuse_repeats(mapping: yaml.MappingNode) -> None:
             lines[key.tag, key.value] = line
 
 
+def _parse_json(text: str) -> Any:
+    """Raises a `ValueError` or `RecursionError` for all that YAML's reader should explain."""
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(values := dict(pairs)) < len(pairs):
+            raise ValueError("a key is repeated")
+        return values
+
+    value = json.loads(text, object_pairs_hook=mapping, parse_int=_whole)
+    require_small(value, "It")
+    return value
+
+
+def _whole(digits: str) -> int:
+    if abs(value := int(digits)) > sys.float_info.max:
+        raise ValueError(f"the number {digits[:20]}... is too large")
+    return value
+
+
 def parse(text: str, source: object) -> Any:
     """The value that `text` stands for. `source` names it in errors."""
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{source} is longer than the limit of {MAX_BYTES} characters.")
+    if text.lstrip().startswith("{"):  # PyYAML misreads JSON's tabs, `Infinity` and escaped emoji.
+        with contextlib.suppress(ValueError, RecursionError):
+            return _parse_json(text)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        if found := re.search(r"\xa0|^\s*//", text, re.MULTILINE):
+            line = text.count("\n", 0, found.end()) + 1
+            what = "a no-break space" if found[0] == "\xa0" else "a // comment; use #"
+            hint += f" Line {line} has {what}."
         raise ConfigError(f"{source} is not valid YAML{where}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise ConfigError(f"{source} cannot be read: {error}.") from None

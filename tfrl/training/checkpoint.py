@@ -80,7 +80,7 @@ def write(
             np.savez(file, **arrays)
         manifest = {
             "format_version": FORMAT_VERSION,
-            "config": text.dump(config).splitlines(),  # YAML keeps infinities and numbers as keys.
+            "config": text.dump(config).split("\n"),  # YAML keeps infinities and numbers as keys.
             **task.to_json(),
             "state": state,
             "arrays": arrays_file.name,

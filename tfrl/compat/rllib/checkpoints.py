@@ -9,10 +9,9 @@ from typing import Any
 from tfrl import files
 from tfrl.compat.rllib import keys, unused_keys
 from tfrl.configs import plain, text
-from tfrl.errors import CheckpointError, check_version
+from tfrl.errors import CheckpointError
 from tfrl.training import checkpoint
 
-FORMAT_VERSION = 1
 CONFIG = "rllib_config.yaml"
 _NUMBERED = re.compile(r"checkpoint_([0-9]+)")
 
@@ -50,7 +49,7 @@ def read(source: Any) -> checkpoint.Checkpoint:
 
 
 def write_config(directory: Path, config: Mapping[str, Any]) -> None:
-    values = {"format_version": FORMAT_VERSION, "config": _storable(config)}
+    values = {"format_version": text.FORMAT_VERSION, "config": _storable(config)}
     with files.writing(f"the checkpoint {directory}"):
         directory.mkdir(parents=True, exist_ok=True)
         with files.replacing(directory / CONFIG) as file:
@@ -65,7 +64,6 @@ def read_config(directory: Path) -> dict[str, Any]:
             "`restore`."
         )
     values = text.read(source)
-    check_version(values.get("format_version"), FORMAT_VERSION, source)
     if not isinstance(values.get("config"), dict):
         raise CheckpointError(f"{source} is damaged: it has no `config`.")
     return values["config"]
