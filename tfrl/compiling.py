@@ -6,6 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+# XLA ends the process on a flag that it does not know, and a private method may change. So those
+# shortcuts are taken only on versions where they have been run; any other is just slower.
+IS_TRIED_VERSION = tf.__version__.startswith(("2.21.", "2.22."))
+
 # A small model is hundreds of tiny kernels. XLA's defaults compile each as a module of its own and
 # optimise it hard, which takes three times as long and 300 MB more for code that is no faster.
 _CPU_FLAGS = {
@@ -17,7 +21,7 @@ _CPU_FLAGS = {
 
 def tune_xla() -> None:
     """Adds to XLA_FLAGS those that it lacks. XLA reads them once, when it is first used."""
-    if not tf.config.list_physical_devices("GPU"):
+    if IS_TRIED_VERSION and not tf.config.list_physical_devices("GPU"):
         given = os.environ.get("XLA_FLAGS", "")
         missing = [f"{flag}={value}" for flag, value in _CPU_FLAGS.items() if flag not in given]
         # XLA takes a value that does not start with a dash for the name of a file.
@@ -51,7 +55,7 @@ class Compiled:
                 autograph=False,
             )
             self._concrete, self._shapes = function.get_concrete_function(*flat), shapes
-        if shapes != self._shapes:
-            return self._concrete(*flat)  # Says what does not fit.
+        if shapes != self._shapes or not IS_TRIED_VERSION:
+            return self._concrete(*flat)  # Says what does not fit, if anything.
         # The public call would match every argument to its spec again: half of a small step's time.
         return self._concrete._call_flat(flat, self._concrete.captured_inputs)

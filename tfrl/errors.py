@@ -43,9 +43,10 @@ def check_version(
 ) -> None:
     """Refuses a stored format that this tfrl does not know."""
     if found != known:
+        is_later = isinstance(found, int) and found > known
         raise error(
             f"{source} has format version {reprlib.repr(found)}, and this tfrl reads version "
-            f"{known}. Upgrade tfrl."
+            f"{known}. {'Upgrade tfrl' if is_later else 'No tfrl writes that'}."
         )
 
 
@@ -65,3 +66,19 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which could not be imported ({error}). It comes with tfrl's "
             f"{extra!r} extra: in a clone of tfrl, run `pip install '.[{extra}]'`."
         ) from None
+
+
+def require_keras() -> None:
+    """Imports Keras, or names the setting of its own that keeps tfrl from using it."""
+    fix = "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
+    try:
+        import keras
+    except (ImportError, ValueError) as error:  # Its backend is not installed, or is unknown.
+        raise ConfigError(f"Keras could not be imported ({error}). {fix}") from None
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ConfigError(f"tfrl needs Keras on TensorFlow, not {backend}. {fix}")
+    if others := {keras.config.floatx(), keras.config.dtype_policy().name} - {"float32"}:
+        raise ConfigError(
+            f"tfrl computes in float32, but Keras is set to {others.pop()}. Set `floatx` in "
+            "~/.keras/keras.json, and `keras.config.set_dtype_policy`, to float32."
+        )

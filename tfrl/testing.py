@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.errors import Error
+from tfrl.errors import Error, require_keras
 from tfrl.models.core import pack_state, unpack_state
 from tfrl.policy.network import build_core
 
@@ -26,6 +26,7 @@ def check_core(core: Any, *, input_size: int = 5, atol: float = 1e-4) -> None:
     state packs to one vector and back; rows are independent; `is_first` forgets; a sequence equals
     its steps one by one; every weight gets a finite gradient; it compiles with XLA; it exports.
     """
+    require_keras()
     core = core if isinstance(core, keras.layers.Layer) else core()
     _require(hasattr(core, "initial_state"), "it has no `initial_state(batch_size)`")
     random = np.random.default_rng(0)

@@ -43,7 +43,9 @@ class ConvEncoder(keras.layers.Layer):
         while not self.convolutions or max(shape[1:3]) > 8:
             side, filters = max(shape[1:3]), min(16 << len(self.convolutions), 64)
             size, stride = (8, 4) if side > 48 else (3, 2 if side > 8 else 1)
-            layer = keras.layers.Conv2D(filters, size, stride, "same", activation="relu")
+            layer = keras.layers.Conv2D(
+                filters, size, stride, "same", data_format="channels_last", activation="relu"
+            )
             layer.build(shape)
             shape = layer.compute_output_shape(shape)
             self.convolutions.append(layer)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,7 +14,7 @@ from tfrl.compiling import Compiled, tune_xla
 from tfrl.configs.common import Config
 from tfrl.configs.off_policy import QConfig
 from tfrl.configs.offline import DTConfig
-from tfrl.errors import ConfigError
+from tfrl.errors import require_keras
 from tfrl.models.weights import seeded
 from tfrl.policy.decision import DecisionNetwork
 from tfrl.policy.description import Description
@@ -28,11 +27,7 @@ Tensors = dict[str, tf.Tensor]
 
 def make_network(config: Config, task: Task, timesteps: int = 0) -> Network:
     """A new model, whose weights depend on `config.seed` alone."""
-    if keras.backend.backend() != "tensorflow":
-        raise ConfigError(
-            f"tfrl needs Keras on TensorFlow, not {keras.backend.backend()}. Set the environment "
-            "variable KERAS_BACKEND=tensorflow before Keras is imported."
-        )
+    require_keras()
     tune_xla()
     with seeded(config.seed):
         kind: Any = DecisionNetwork if isinstance(config, DTConfig) else Network

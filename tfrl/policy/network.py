@@ -199,7 +199,9 @@ def build_core(core: keras.layers.Layer, shape: tf.TensorShape) -> None:
 def user_layer(cls: Any, kwargs: dict[str, Any]) -> keras.layers.Layer:
     # Keras's own layers include some that load and run files, which a checkpoint must not name.
     if not issubclass(cls, keras.layers.Layer) or cls.__module__.split(".")[0] == "keras":
-        raise ConfigError(f"{cls.__name__} must be your own subclass of keras.layers.Layer.")
+        is_legacy = any(base.__module__.startswith("tf_keras.") for base in cls.__mro__)
+        hint = " It is Keras 2's: use `import keras`, or unset TF_USE_LEGACY_KERAS." * is_legacy
+        raise ConfigError(f"{cls.__name__} must be your own subclass of keras.layers.Layer.{hint}")
     try:
         return cls(**kwargs)
     except (TypeError, ValueError) as error:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
+from tfrl import compiling
 from tfrl.errors import CheckpointError
 from tfrl.serving import layout, vetting
 from tfrl.serving.probes import SIGNATURES
@@ -46,10 +47,11 @@ class SavedModel:
 
     def _prepare(self, signature: Any) -> tuple[list[str], list[str], Any]:
         feeds, fetches = sorted(signature.inputs), sorted(signature.outputs)
-        options = config_pb2.CallableOptions(
-            feed=[signature.inputs[name].name for name in feeds],
-            fetch=[signature.outputs[name].name for name in fetches],
-        )
+        inputs = [signature.inputs[name].name for name in feeds]
+        outputs = [signature.outputs[name].name for name in fetches]
+        if not compiling.IS_TRIED_VERSION:
+            return feeds, fetches, self._session.make_callable(outputs, inputs)
+        options = config_pb2.CallableOptions(feed=inputs, fetch=outputs)
         # The public `make_callable` falls back to `run`, which looks every name up at each call.
         return feeds, fetches, self._session._make_callable_from_options(options)
 

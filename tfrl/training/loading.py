@@ -10,7 +10,7 @@ from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
 from tfrl.configs.offline import DTConfig
-from tfrl.errors import CheckpointError, ConfigError
+from tfrl.errors import CheckpointError, ConfigError, require_keras
 from tfrl.policy.policy import Policy
 from tfrl.serving import address, layout, runtimes
 from tfrl.serving.client import RemotePolicy
@@ -65,6 +65,7 @@ def load_network(saved: checkpoint.Checkpoint) -> tuple[Any, Config]:
     for name, value in values.items():
         if value.dtype.kind not in "biuf" or np.isnan(value).any():
             raise CheckpointError(f"{saved.path} is damaged: the weight {name!r} is not numbers.")
+    require_keras()
     from tfrl.models import weights
     from tfrl.policy.graph import make_network
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tfrl import files
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.configs.models import CustomConfig
+from tfrl.errors import require_keras
 from tfrl.policy.task import Task
 
 _SMALL_PRODUCT = 10**7  # Multiplications: about a tenth of a millisecond.
@@ -18,6 +19,7 @@ _CACHE_FLAG = "--tf_xla_persistent_cache_directory"
 
 def prepare(config: Config, task: Task) -> None:
     _use_cache()
+    require_keras()
     _size_threads(config, task)
 
 
