@@ -109,6 +109,10 @@ def broken_links(page):
 
 def shrink():
     """Makes this process train for one iteration, play two episodes, and do without XLA and Ray."""
+    import tensorflow as tf
+
+    # Optimising a graph takes longer than its one run here.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     os.environ |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}  # For videos.
     build, train, evaluate, collect = setup.build, tfrl.train, tfrl.evaluate, collecting.collect
 
