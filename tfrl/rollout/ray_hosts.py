@@ -22,6 +22,7 @@ from ray import cloudpickle
 from ray.experimental import internal_kv
 
 from tfrl.errors import ConfigError, WorkerError
+from tfrl.rollout import reaper
 from tfrl.rollout.hosts import Failure, Shell
 
 _RESOURCE_WAIT_S = 15.0  # For nodes that are still joining, or actors that are still leaving.
@@ -109,7 +110,8 @@ class RayHosts:
             self.close()
             raise
         self._threads = max(math.floor(cpus), 1)
-        self._shell = ray.remote(RayShell)
+        # Ray's server would keep 3 kB about every call, up to hundreds of megabytes.
+        self._shell = ray.remote(enable_task_events=False)(RayShell)
 
     def spawn(self, is_light: bool) -> _Process:
         key = f"tfrl/pulse/{uuid.uuid4().hex}"
@@ -179,13 +181,10 @@ def _connected(address: str | None, cpus: int) -> Iterator[None]:
         raise WorkerError(f"Cannot reach Ray at {address or 'this machine'}: {error}") from None
     started = set(psutil.Process().children()) - before
     try:
-        yield
+        with contextlib.nullcontext() if address else _reaped(_family(started)):
+            yield
     finally:
-        # Ray's shutdown does not wait for the processes that its own have started.
-        family = list(started)
-        for process in started:
-            with contextlib.suppress(psutil.Error):
-                family += process.children(recursive=True)
+        family = _family(started)  # Ray's shutdown does not wait for its own processes' children.
         # It would wait a second for each of those that SIGTERM does not reach.
         with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
             ray.shutdown()
@@ -193,6 +192,27 @@ def _connected(address: str | None, cpus: int) -> Iterator[None]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         _wait_until_gone(family)
+
+
+def _family(parents: set[psutil.Process]) -> list[psutil.Process]:
+    family = list(parents)
+    for process in parents:
+        with contextlib.suppress(psutil.Error):
+            family += process.children(recursive=True)
+    return family
+
+
+@contextlib.contextmanager
+def _reaped(processes: list[psutil.Process]) -> Iterator[None]:
+    """If this process dies inside the block, so do these."""
+    pids = [str(process.pid) for process in (psutil.Process(), *processes)]
+    with _sigterm_blocked():  # And a group of its own keeps Ctrl-C from it.
+        watcher = subprocess.Popen([sys.executable, "-P", reaper.__file__, *pids], process_group=0)
+    try:
+        yield
+    finally:
+        watcher.kill()
+        watcher.wait()
 
 
 @contextlib.contextmanager
@@ -235,8 +255,6 @@ def private_settings() -> Iterator[None]:
     it is; a private Ray has no use for it.
     """
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    # After a SIGKILL of the driver, Ray's two agents live for as long as they look for its server.
-    variables["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
