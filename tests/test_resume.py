@@ -1,4 +1,4 @@
-"""What a resume takes up again: random streams always, and with `exact_resume` everything."""
+"""What a resume takes up again, and where: with `exact_resume`, everything."""
 
 import itertools
 import os
@@ -11,11 +11,13 @@ import pytest
 from gymnasium import spaces
 
 import tfrl
-from tests.helpers import CART_POLE, Faulty, Toy, same_weights, tiny
+from tests.helpers import CART_POLE, Faulty, Toy, python, same_weights, shake, tiny
 from tfrl.envs.recorded import RecordedBatch
 from tfrl.errors import DataError
 from tfrl.policy.task import Task
+from tfrl.rollout.hosts import LocalHosts
 from tfrl.training import checkpoint, signals
+from tfrl.training.plans.sampling import SamplingPlan
 
 UNTIMED = ("timesteps_total", "episodes_total", "episode_reward_mean", "learner/loss")
 CLOCKED = tfrl.GRUConfig(hidden=[8], units=8, use_episode_step=True)
@@ -165,3 +167,43 @@ def test_every_resume_continues_the_random_streams_in_new_episodes(tmp_path):
     with tfrl.restore(tmp_path, seed=1) as algo:
         fragment, drawn = draws(algo)
     assert not np.array_equal(fragment.action, expected.action) and drawn != number
+
+
+@pytest.mark.parametrize("name", ["pg", pytest.param("apex", marks=slow)])
+def test_a_run_of_four_workers_resumes_with_none_after_a_move(name, tmp_path, monkeypatch):
+    # Four workers in this process. `benchmarks.faults moved` does the same on Ray.
+    monkeypatch.setattr(SamplingPlan, "_make_hosts", lambda plan: LocalHosts())
+    replay = {"checkpoint_replay": True, "num_replay_buffer_shards": 2} if name == "apex" else {}
+    config = tiny(name, num_workers=4, compile=False, **replay)
+    first = tfrl.train(config, run_dir=tmp_path / "a", stop_steps=1)
+    moved, steps = (tmp_path / "a").rename(tmp_path / "b"), first["timesteps_total"] + 1
+    last = tfrl.train(config.replace(num_workers=0), run_dir=moved, resume=True, stop_steps=steps)
+    assert (first["num_healthy_workers"], last["num_healthy_workers"]) == (4, 0)
+    assert last["training_iteration"] == 2 and not (tmp_path / "a").exists()
+
+
+@slow
+def test_a_runs_policy_loads_without_ray_or_the_environments_module(tmp_path):
+    with tiny(model="gru", env="tests.helpers:Toy").build() as algo:
+        shake(algo)
+        algo.config = algo.config.replace(num_workers=4)
+        algo.save(tmp_path / "run/checkpoints/00000001")
+        expected = algo.policy.act([0.1, 0.2])[1]
+    script = (
+        "import sys; sys.modules.update(ray=None, tests=None); import tfrl; "
+        "print(*tfrl.load_policy('run').act([0.1, 0.2])[1])"
+    )
+    done = python("-c", script, cwd=tmp_path)
+    assert [float(x) for x in done.stdout.split()] == pytest.approx(expected, abs=1e-6), done.stderr
+
+
+def test_a_finished_run_is_left_as_it_is_until_it_gets_a_new_limit(tmp_path, caplog):
+    def stored():
+        return [p.read_bytes() for p in sorted(tmp_path.rglob("*.json*"))]
+
+    caplog.set_level("INFO", "tfrl")
+    last = tfrl.train(tiny("pg", compile=False), run_dir=tmp_path, stop_steps=30)
+    before = stored()
+    np.testing.assert_equal(tfrl.train(run_dir=tmp_path, resume=True, callback=pytest.fail), last)
+    assert stored() == before and "already reached a limit (stop_steps=30)" in caplog.text
+    assert tfrl.train(run_dir=tmp_path, resume=True, stop_steps=50)["training_iteration"] == 3
