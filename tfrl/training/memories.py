@@ -29,9 +29,8 @@ def heatmaps(
     is_first = np.arange(len(rewards))[:, None] == 0
     # A step reads the reward and the action before it. What rolls into the first step is ignored.
     reward, previous = (np.roll(x, 1, 0)[:, None].astype(np.float32) for x in (rewards, applied))
-    inputs = network.core_inputs(
-        [tf.constant(leaf[:, None]) for leaf in obs], tf.constant(reward), is_first, previous
-    ).numpy()
+    rows, start = [tf.constant(leaf[:, None]) for leaf in obs], tf.zeros([1, network.state_size])
+    inputs = network.core_inputs(rows, tf.constant(reward), is_first, previous, start).numpy()
 
     def replay(probe: Any) -> Any:
         """Steps `probe(inputs, is_first, state) -> (state, seen)`; gives `seen` as `[T, ...]`."""

@@ -128,8 +128,9 @@ def write(
         for episode in episodes:
             if storage is None:  # Not sooner, or a failure at the start would use up the name.
                 path.mkdir(parents=True, exist_ok=True)
+                folder = path.absolute() / "data"  # Minari would join a relative one to itself.
                 storage = storages.MinariStorage.new(
-                    path / "data", observation_space, action_space, env_spec, jpeg_encoding=False
+                    folder, observation_space, action_space, env_spec, jpeg_encoding=False
                 )
                 dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
                 storage.update_metadata(
