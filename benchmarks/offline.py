@@ -1,4 +1,4 @@
-"""The figures of docs/offline-data.md. Each run prints one JSON line.
+"""The figures of docs/benchmarks-offline.md. Each run prints one JSON line.
 
     python benchmarks/offline.py scores --files DIR [--sets cartpole expert mixed]
     python benchmarks/offline.py conditioning [--plot docs/images/returns-asked.png]

@@ -285,7 +285,7 @@ def test_a_bad_experiment_is_refused(values, message):
 
 
 def test_the_manuals_tables_are_current():
-    assert reference.as_markdown() in (ROOT / "docs/migrating-from-rllib.md").read_text()
+    assert (ROOT / "docs/rllib-keys.md").read_text() == reference.as_markdown() + "\n"
 
 
 def test_checking_a_config_loads_neither_tensorflow_nor_ray(tmp_path):

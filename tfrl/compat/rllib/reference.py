@@ -1,6 +1,6 @@
 """The manual's tables of keys, generated from those that the translation reads.
 
-`python -m tfrl.compat.rllib.reference` prints the end of docs/migrating-from-rllib.md.
+`python -m tfrl.compat.rllib.reference > docs/rllib-keys.md` writes the manual's page.
 """
 
 import json
@@ -9,6 +9,13 @@ from collections.abc import Iterable
 from tfrl.compat.rllib import keys, model_keys, unused_keys
 from tfrl.compat.rllib.models import DNCMemory, GTrXLNet
 
+_HEAD = """\
+# Reference: RLlib's keys
+
+Any other key that is also [a setting of tfrl](settings.md), such as `gamma` or `clip_param`, is
+taken as it is. A key that is in no table is refused, with the nearest that is. A `*` stands for any
+text. This page is written by `python -m tfrl.compat.rllib.reference`."""
+
 
 def _code(names: str | Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in (names.split() if isinstance(names, str) else names))
@@ -16,7 +23,7 @@ def _code(names: str | Iterable[str]) -> str:
 
 def _table(title: str, header: str, rows: Iterable[tuple[str, ...]]) -> str:
     lines = [f"| {header} |", "| --- " * len(header.split("|")) + "|"]
-    return "\n".join([f"### {title}", "", *lines, *(f"| {' | '.join(row)} |" for row in rows)])
+    return "\n".join([f"## {title}", "", *lines, *(f"| {' | '.join(row)} |" for row in rows)])
 
 
 def _translated() -> Iterable[tuple[str, str]]:
@@ -48,6 +55,7 @@ def as_markdown() -> str:
     no_effect = [(_code(names), why) for why, names in unused_keys.NO_EFFECT.items()]
     return "\n\n".join(
         [
+            _HEAD,
             _table("Translated", "RLlib | tfrl", _translated()),
             _table("Refused", "Key | Unless | Because", refused),
             _table("Reported as having no effect", "Key | Because", no_effect),
