@@ -36,8 +36,8 @@ py_binary(
         srcs = ["tools/run_pytest.py"] + glob(["tests/**/*.py", "examples/**/*.py"]),
         args = ["-m", "'%s'" % marks],
         data = ["README.md", "pyproject.toml"] + glob(
-            ["docs/**", "examples/**", "tests/**"],
-            exclude = ["**/*.py", "**/*.pyc"],
+            ["benchmarks/**", "docs/**", "examples/**", "tests/**"],
+            exclude = ["**/*.pyc"],
         ),
         main = "tools/run_pytest.py",
         tags = tags,
