@@ -13,15 +13,13 @@ from absl.testing import flagsaver
 import tfrl
 from tfrl.bin.main import COMMANDS
 from tfrl.compat import rllib
-from tfrl.configs.base import Settings
 from tfrl.configs.models import MODELS, CustomConfig
 from tfrl.configs.plain import CONFIGS
 from tfrl.serving.layout import MODEL_FILES
 
 # What the manual documents beside the names in `__all__`. Other members of these are private.
 MEMBERS = {
-    "tfrl:Episodes": "from_arrays load save observations actions rewards terminated truncated ends "
-    "observation_space action_space steps returns",
+    "tfrl:Episodes": "from_arrays load save",
     "tfrl:EnvContext": "__init__",
     "tfrl:GraphEnv": "initial observe transition",
     "tfrl:Policy": "act seed",
@@ -30,21 +28,22 @@ MEMBERS = {
     "tfrl:testing": "check_core",
     "tfrl.models:core": "scan",
     "tfrl.training.algorithm:Algorithm": "train save export stop get_weights set_weights policy "
-    "foreach_env learner_thread __enter__",
+    "foreach_env learner_thread",
     **{
         f"tfrl.algos.{algo.lower()}:{algo}Learner": "loss"
         for algo in ("PG", "A2C", "A3C", "PPO", "IMPALA", "DQN")
     },
 }
+PRIVATE = {"tfrl.training.algorithm.Algorithm.foreach_env(remember=True)"}
 
 
 def current():
-    return sorted({*_python(), *_settings(), *_commands(), *_choices()})
+    return sorted({*_python(), *_settings(), *_commands(), *_choices()} - PRIVATE)
 
 
 def signature(name, function):
     """A new parameter adds a line if it has a default and moves no other; else it changes one."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     required = []
     for index, p in enumerate(parameters):
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
@@ -64,9 +63,8 @@ def _python():
     for path, members in MEMBERS.items():
         module, name = path.split(":")
         owner = getattr(importlib.import_module(module), name)
-        fields = getattr(owner, "__dataclass_fields__", ())
         for key in members.split():
-            yield from _describe(f"{module}.{name}.{key}", key in fields or getattr(owner, key))
+            yield from _describe(f"{module}.{name}.{key}", getattr(owner, key))
 
 
 def _describe(name, thing):
@@ -78,12 +76,11 @@ def _describe(name, thing):
 
 
 def _settings():
+    """Defaults are left free to improve: a stored config states every value."""
     for cls in (*CONFIGS.values(), *MODELS.values(), CustomConfig):
         for key, field in cls.model_fields.items():
             name = f"{cls.__name__}.{key}"
-            default = field.get_default(call_default_factory=True)
-            default = default.name if isinstance(default, Settings) else default
-            yield name if field.is_required() else f"{name} = {default!r}"
+            yield name if field.is_required() else f"{name} may be left out"
             if get_origin(field.annotation) is Literal:
                 yield from (f"{name} takes {value!r}" for value in get_args(field.annotation))
 

@@ -32,7 +32,7 @@ def configs():
     """One for each core, each head, and each kind of plan that keeps something of its own."""
     gtrxl = tfrl.GTrXLConfig(width=4, memory=3, **LAYERS)
     dnc = tfrl.DNCConfig(units=4, num_cells=3, cell_size=2, num_read_heads=1, **LAYERS)
-    replay = {"checkpoint_replay": True, "replay_capacity": 80, "timesteps_per_iteration": 40}
+    replay = {"exact_resume": True, "replay_capacity": 80, "timesteps_per_iteration": 40}
     return {
         "ppo-gtrxl": tiny("ppo", gtrxl, env=MIXED),
         "a2c-dnc": tiny("a2c", dnc, env=MIXED),
