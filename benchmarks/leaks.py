@@ -177,6 +177,8 @@ def long_run(name, seconds=600):
         f"{last['num_worker_restarts']} restarts, {last['num_healthy_workers']} healthy workers. "
         f"The third tenth of {len(readings)} readings, and the last:"
     )
+    if len(readings) < 10:
+        sys.exit(f"Both workers were healthy for only {len(readings)} readings. Give more seconds.")
     tenth = math.ceil(len(readings) / 10)
     flat = is_flat(title, readings[2 * tenth : 3 * tenth], readings[-tenth:])
     return flat and len(killed) == last["num_worker_restarts"] == kills
