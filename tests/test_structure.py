@@ -6,7 +6,7 @@ from tests.helpers import ROOT, python
 LAYERS = [
     "errors files generators registry schedules spaces",
     "configs",
-    "compiling distributions returns",
+    "compiling distributions recycling returns",
     "models",
     "policy",
     "envs",

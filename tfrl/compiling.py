@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfrl.recycling import recycle
+
 # XLA ends the process on a flag that it does not know, and a private method may change. So those
 # shortcuts are taken only on versions where they have been run; any other is just slower.
 IS_TRIED_VERSION = tf.__version__.startswith(("2.21.", "2.22."))
@@ -55,6 +57,8 @@ class Compiled:
                 autograph=False,
             )
             self._concrete, self._shapes = function.get_concrete_function(*flat), shapes
+            if self._xla and IS_TRIED_VERSION:
+                recycle(self._concrete)
         if shapes != self._shapes or not IS_TRIED_VERSION:
             return self._concrete(*flat)  # Says what does not fit, if anything.
         # The public call would match every argument to its spec again: half of a small step's time.

@@ -20,8 +20,8 @@ class FlatAdam:
         self.weights = self.trained(model)
         self._clip = clip
         size = sum(weight.shape.num_elements() for weight in self.weights)
-        self._step = keras.Variable(tf.zeros([size]))  # Adam moves this from zero.
-        self.keras = keras.optimizers.Adam(lr, **{"epsilon": 1e-7, **adam})
+        self._step = keras.Variable(tf.zeros([size]), name="step")  # Adam moves this from zero.
+        self.keras = keras.optimizers.Adam(lr, name="adam", **{"epsilon": 1e-7, **adam})
         self.keras.build([self._step])
         count, _, momentum, velocity = self.keras.variables
         self.variables = {"count": count, "momentum": momentum, "velocity": velocity}

@@ -1,6 +1,7 @@
 """A model's variables by stable names, and as one vector."""
 
 import contextlib
+import copy
 import math
 import random
 import re
@@ -10,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import global_state
 
 from tfrl.compiling import Compiled
 from tfrl.errors import ConfigError, suggest
@@ -17,13 +19,18 @@ from tfrl.errors import ConfigError, suggest
 
 @contextlib.contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """Makes the layers built inside repeatable. Keras draws their seeds from `random`."""
-    before = random.getstate()
+    """Makes the layers built inside repeatable. Keras draws their seeds from `random`.
+
+    Their names repeat too, since TensorFlow keeps 30 kB for good for each new name of a variable.
+    """
+    before, counters = random.getstate(), global_state.get_global_attribute("object_name_uids")
     random.seed(seed)
+    global_state.set_global_attribute("object_name_uids", copy.copy(counters))
     try:
         yield
     finally:
         random.setstate(before)
+        global_state.set_global_attribute("object_name_uids", counters)
 
 
 def named_variables(model: keras.layers.Layer) -> dict[str, keras.Variable]:
