@@ -82,7 +82,7 @@ def test_the_contract_catches_a_broken_core(fault, message):
 
 def test_attention_matches_transformer_xl():
     data = golden("relative_attention")
-    layer = RelativeAttention(data["num_heads"], data["head_dim"])
+    layer = RelativeAttention(data["num_heads"], data["head_dim"], reach=0)
     layer.build((None, None, data["model_dim"]))
     for name, value in data["weights"].items():
         getattr(layer, name).assign(value)
@@ -91,6 +91,18 @@ def test_attention_matches_transformer_xl():
         rows = floats(np.concatenate([memory, case["x"]], 1))
         output, _ = layer(rows, tf.constant(case["allowed"]) > 0)
         np.testing.assert_allclose(output, case["output"], atol=data["atol"], err_msg=case["name"])
+
+
+@pytest.mark.parametrize("weight", ["bias", "code"])
+def test_a_distances_own_weights_single_it_out(weight):
+    core, inputs = GTrXL(5, 8), tf.random.stateless_normal([9, 1, 4], [0, 0])
+    core.build(inputs.shape)
+    attention = core.blocks[0].attention
+    attention.v.assign(attention.v + 10)  # So that every query is far above zero.
+    getattr(attention, weight).value[5 - 3].assign(getattr(attention, weight)[0] + 5)
+    weights = core.attend(inputs, tf.zeros([9, 1], bool), core.initial_state(1))[2][0]
+    for t in range(3, 9):
+        np.testing.assert_allclose(weights[0, :, t, 5 + t - 3], 1, atol=1e-3)
 
 
 def test_the_gate_matches_rllib():

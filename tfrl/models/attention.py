@@ -9,6 +9,9 @@ import tensorflow as tf
 
 from tfrl.models.mlp import linear
 
+# Adam moves a weight by about `lr` a step. With these, one distance stands out after 100 or so.
+_CODE_GAIN, _BIAS_GAIN = 4.0, 10.0
+
 
 class LayerNorm(keras.layers.Layer):
     """Keras's own uses a fused operation that not every runtime has."""
@@ -32,12 +35,16 @@ class LayerNorm(keras.layers.Layer):
 class RelativeAttention(keras.layers.Layer):
     """The last T of K rows attend to the rows that they are allowed.
 
-    score(i, j) = ((q_i + u) . k_j + (q_i + v) . R(i - j) W_r) / sqrt(d)
+    score(i, j) = ((q_i + u) . k_j + (q_i + v) . (R(i - j) W_r + code(i - j))) / sqrt(d)
+                  + bias(i - j)
+
+    `code` and `bias` are not in the paper. They start at zero, and give each distance up to `reach`
+    weights of its own: a reward is too noisy to teach sinusoids to single one out.
     """
 
-    def __init__(self, num_heads: int, head_dim: int, **kwargs: Any) -> None:
+    def __init__(self, num_heads: int, head_dim: int, reach: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.num_heads, self.head_dim = num_heads, head_dim
+        self.num_heads, self.head_dim, self.reach = num_heads, head_dim, reach
 
     def build(self, rows_shape: Sequence[int | None]) -> None:
         width, inner = rows_shape[-1], self.num_heads * self.head_dim
@@ -48,6 +55,8 @@ class RelativeAttention(keras.layers.Layer):
         self.u, self.v = (
             self.add_weight((self.num_heads, self.head_dim), "zeros", name=name) for name in "uv"
         )
+        self.code = self.add_weight((self.reach + 1, inner), "zeros", name="code")
+        self.bias = self.add_weight((self.reach + 1, self.num_heads), "zeros", name="bias")
 
     def call(self, rows: tf.Tensor, allowed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Maps `[B, K, D]` and bool `[B, T, K]` to `[B, T, D]` and weights `[B, H, T, K]`."""
@@ -58,13 +67,17 @@ class RelativeAttention(keras.layers.Layer):
             return tf.transpose(tf.reshape(x, [-1, x.shape[1], heads, size]), [0, 2, 1, 3])
 
         q = split(linear(rows[:, keys - length :], self.w_q))
-        positions = tf.reshape(tf.matmul(_sinusoids(keys, width), self.w_r), [keys, heads, size])
-        by_position = _shift(tf.einsum("bhtd,khd->bhtk", q + self.v[:, None], positions))
-        q += self.u[:, None]
+        beyond = [(keys - self.reach - 1, 0), (0, 0)]  # Distances run from `keys - 1` down to 0.
+        codes = tf.matmul(_sinusoids(keys, width), self.w_r) + _CODE_GAIN * tf.pad(
+            self.code, beyond
+        )
+        codes = tf.reshape(codes * size**-0.5, [keys, heads, size])
+        bias = _BIAS_GAIN * tf.transpose(tf.pad(self.bias, beyond))[:, None]
+        by_position = _shift(tf.einsum("bhtd,khd->bhtk", q + self.v[:, None], codes) + bias)
+        q = (q + self.u[:, None]) * size**-0.5
 
         def attend(by_content: tf.Tensor) -> tf.Tensor:
-            scores = (by_content + by_position) * size**-0.5
-            return tf.nn.softmax(tf.where(allowed[:, None], scores, -1e30))
+            return tf.nn.softmax(tf.where(allowed[:, None], by_content + by_position, -1e30))
 
         if length == 1:
             # One query: move it into the rows' space instead of projecting K keys and values.

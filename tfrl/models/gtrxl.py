@@ -46,11 +46,11 @@ class Block(keras.layers.Layer):
     """One layer: gated attention, then a gated MLP, each on normalised inputs."""
 
     def __init__(
-        self, width: int, num_heads: int, head_dim: int, mlp_dim: int, gate_bias: float
+        self, attention: RelativeAttention, width: int, mlp_dim: int, gate_bias: float
     ) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = LayerNorm(), LayerNorm()
-        self.attention = RelativeAttention(num_heads, head_dim)
+        self.attention = attention
         self.mlp = MLP([mlp_dim], "relu", width)
         self.attention_gate, self.mlp_gate = Gate(gate_bias), Gate(gate_bias)
 
@@ -91,7 +91,9 @@ class GTrXL(keras.layers.Layer):
         head_dim = head_dim or math.ceil(width / num_heads)
         self.embed = MLP([], outputs=width, output_initializer="lecun_uniform")
         self.blocks = [
-            Block(width, num_heads, head_dim, mlp_dim or width, gate_bias)
+            Block(
+                RelativeAttention(num_heads, head_dim, memory), width, mlp_dim or width, gate_bias
+            )
             for _ in range(num_layers)
         ]
 

@@ -117,6 +117,7 @@ def _core(config: Config, inputs: int, length: int) -> tuple[Size, int]:
         inner = model.num_heads * (model.head_dim or math.ceil(width / model.num_heads))
         mlp = model.mlp_dim or width
         weights = width * (inputs + layers * (5 * inner + 2 * mlp + 12 * width))
+        weights += layers * model.memory * (inner + model.num_heads)
         # Each sequence projects all of its keys and values; a lone step projects only their places.
         kept = 10 * width + mlp + keys * model.num_heads + keys * inner // length
         return Size(weights, layers * model.memory * width, layers * kept), width
