@@ -17,4 +17,5 @@ model:
   num_heads: 4
   hidden: []
   gate_bias: 0
+  attention_penalty: 0.003
   use_episode_step: true

@@ -16,4 +16,5 @@ model:
   num_heads: 4
   hidden: []
   gate_bias: 0
+  attention_penalty: 0.003  # Keeps heads from fixing on the wrong step.
   use_episode_step: true

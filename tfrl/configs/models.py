@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from tfrl import registry
-from tfrl.configs.base import Depth, Float, Settings, Width
+from tfrl.configs.base import Depth, Float, Settings, Weight, Width
 from tfrl.errors import ConfigError
 
 Layers = Annotated[tuple[Width, ...], pydantic.Field(max_length=256)]
@@ -90,6 +90,8 @@ class GTrXLConfig(MemoryConfig):
     """Size of the position-wise MLP; by default `width`."""
     gate_bias: Float = 2.0
     """The higher, the nearer each layer starts to passing its input through."""
+    attention_penalty: Weight = 0.0
+    """Weight of a loss on sharp attention, which frees a head that is stuck on the wrong step."""
 
     @pydantic.model_validator(mode="after")
     def _check_width(self) -> "GTrXLConfig":

@@ -93,6 +93,17 @@ class RelativeAttention(keras.layers.Layer):
         return linear(tf.reshape(mixed, [-1, length, heads * size]), self.w_o), weights
 
 
+def sharpness(weights: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
+    """The mean KL divergence from even attention to `weights`.
+
+    A head that has fixed on one row passes no gradient to the others, and so stays there even if
+    that row is of no use. This one's gradient does not fade, and frees it.
+    """
+    count = tf.reduce_sum(tf.cast(allowed, tf.float32), -1)[:, None]  # [B, 1, T]
+    logs = tf.where(allowed[:, None], tf.math.log(weights + 1e-30), 0.0)
+    return -tf.reduce_mean(tf.reduce_sum(logs, -1) / count + tf.math.log(count))
+
+
 def _sinusoids(count: int, width: int) -> np.ndarray:
     """Encodings of the distances `count - 1` down to 0, `[count, width]`."""
     angles = np.outer(np.arange(count)[::-1], 10_000.0 ** (-np.arange(0, width, 2) / width))

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.models.attention import LayerNorm, RelativeAttention
+from tfrl.models.attention import LayerNorm, RelativeAttention, sharpness
 from tfrl.models.core import episode_steps
 from tfrl.models.mlp import MLP, linear
 
@@ -84,10 +84,11 @@ class GTrXL(keras.layers.Layer):
         head_dim: int | None = None,
         mlp_dim: int | None = None,
         gate_bias: float = 2.0,
+        attention_penalty: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.memory, self.width = memory, width
+        self.memory, self.width, self.attention_penalty = memory, width, attention_penalty
         head_dim = head_dim or math.ceil(width / num_heads)
         self.embed = MLP([], outputs=width, output_initializer="lecun_uniform")
         self.blocks = [
@@ -131,5 +132,7 @@ class GTrXL(keras.layers.Layer):
             memories.append(tf.where(kept, rows[:, length:], 0.0))
             x, weights = block(x, rows, allowed)
             attention.append(weights)
+            if self.attention_penalty:
+                self.add_loss(self.attention_penalty * sharpness(weights, allowed))
         age = tf.minimum(length - start[:, -1], self.memory)
         return tf.transpose(x, [1, 0, 2]), GTrXLState(tuple(memories), age), attention
