@@ -9,7 +9,7 @@ from gymnasium.spaces import Discrete
 import tfrl
 from tests.helpers import Toy, golden, tiny
 from tfrl.models import dnc
-from tfrl.models.attention import RelativeAttention
+from tfrl.models.attention import RelativeAttention, sharpness
 from tfrl.models.core import pack_state, unpack_state
 from tfrl.models.gtrxl import Gate, GTrXL
 from tfrl.models.normalizer import Normalizer, ReturnScale
@@ -199,3 +199,39 @@ def test_the_return_scale_of_a_constant_reward_is_its_return(reward, ends, size)
     scale = ReturnScale()
     scale.observe(tf.fill([4, 2], float(reward)), tf.fill([4, 2], ends), tf.ones([4, 2]))
     np.testing.assert_allclose(scale.scale(0.9), size, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [LSTM, GRU])
+def test_the_written_out_gradient_of_a_sequence_is_that_of_its_steps(kind):
+    core, random = kind(4), np.random.default_rng(0)
+    inputs, is_first = floats(random.normal(size=(5, 3, 2))), random.random((5, 3)) < 0.3
+    start = tf.nest.map_structure(lambda x: x + random.normal(size=x.shape), core.initial_state(3))
+    core.build(inputs.shape)
+
+    def gradients(cuts):
+        sources = [inputs, *tf.nest.flatten(start), *(weight.value for weight in core.weights)]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            state, loss = start, 0
+            for rows in cuts:
+                outputs, state = core(inputs[rows], tf.constant(is_first[rows]), state)
+                loss += tf.reduce_sum(tf.sin(outputs + 1))
+            loss += tf.reduce_sum(tf.nest.flatten(state)[-1] ** 2)
+        return tape.gradient(loss, sources)
+
+    steps = gradients([slice(t, t + 1) for t in range(5)])
+    for whole, expected in zip(gradients([slice(5)]), steps, strict=True):
+        assert np.abs(expected).max() > 0.01
+        np.testing.assert_allclose(whole, expected, atol=1e-5)
+
+
+def test_the_attention_penalty_is_zero_when_even_and_frees_a_stuck_head():
+    allowed, scores = tf.constant([[[False, True, True]]]), tf.Variable([[[[-1e30, 0.0, 0.0]]]])
+    assert abs(sharpness(tf.nn.softmax(scores), allowed)) < 1e-6
+    scores.assign_add([[[[0.0, 40.0, 0.0]]]])
+    with tf.GradientTape() as tape:
+        penalty = sharpness(tf.nn.softmax(scores), allowed)
+    np.testing.assert_allclose(tape.gradient(penalty, scores)[0, 0, 0], [0, 0.5, -0.5], atol=1e-5)
+    model = {"name": "gtrxl", "attention_penalty": 0.1}
+    with tiny(model=model).build() as algo:
+        assert algo.train()["learner/model_loss"] > 0

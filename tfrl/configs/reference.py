@@ -67,7 +67,8 @@ def as_markdown() -> str:
     ]
     for title, rows in _groups():
         lines += ["", f"## {title}", "", "| Setting | Default | Meaning |", "| --- | --- | --- |"]
-        lines += [f"| `{key}` | {default} | {meaning} |" for key, default, meaning in rows]
+        for key, default, meaning in rows:
+            lines.append(f"| `{key}` | {default} | {' '.join(meaning.split())} |")
     return "\n".join(lines)
 
 
