@@ -35,6 +35,7 @@ PUBLISHED = {  # Morad et al. 2023, table 3: the best of 13 models, after 15 mil
 }
 TMAZE_STEPS = {10: 200_000, 50: 500_000, 250: 1_500_000, 1000: 4_000_000}  # For each length.
 CORES = ("gtrxl", "lstm", "gru", "dnc", "mlp")
+WAYS = ("greedy", "sampled")  # Of playing the final policy.
 
 
 class Run(NamedTuple):
@@ -114,26 +115,32 @@ def measure(run, out):
     last = tfrl.train(
         config, run_dir=directory, resume=True, stop_steps=run.steps, callback=is_solved
     )
-    returns = tfrl.evaluate(directory, 100, seed=10**9)["returns"]
-    score = {"steps": last["timesteps_total"], "best": best_epoch(logged()), "returns": returns}
+    score = {"steps": last["timesteps_total"], "best": best_epoch(logged())}
+    policy = tfrl.load_policy(directory)
+    for way in WAYS:
+        score[way] = tfrl.evaluate(policy, 100, seed=10**9, explore=way == "sampled")["returns"]
     with files.replacing(directory / "score.json") as file:
         file.write(json.dumps(score).encode())
 
 
-def success(score):
+def success(score, way="greedy"):
     """In the maze and the grid, only the right arm earns more than a half."""
-    return statistics.fmean(value > 0.5 for value in score["returns"])
+    return statistics.fmean(value > 0.5 for value in score[way])
 
 
 def report(scores):
-    print(
-        "| Task | Column | Best epoch | Final policy | Successes | Steps |\n" + "| --- " * 6 + "|"
-    )
+    print("| Task | Column | Best epoch | Greedy | Sampled | Steps |\n" + "| --- " * 6 + "|")
     for (suite, task, column), seeds in scores.items():
+
+        def final(score, way, suite=suite):
+            is_mean = suite == "popgym"
+            return (
+                f"{statistics.fmean(score[way]):.3f}" if is_mean else f"{success(score, way):.0%}"
+            )
+
         cells = (
             [f"{score['best']:.3f}" for score in seeds],
-            [f"{statistics.fmean(score['returns']):.3f}" for score in seeds],
-            [f"{success(score):.0%}" for score in seeds if suite != "popgym"],
+            *([final(score, way) for score in seeds] for way in WAYS),
             [f"{score['steps'] / 1000:,.0f}k" for score in seeds],
         )
         published = f" (published {PUBLISHED[task]})" if task in PUBLISHED else ""
