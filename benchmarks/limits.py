@@ -65,6 +65,17 @@ def growth():
         print(f"{envs} environments, batch {rows}: {1e3 * rows / rate:.0f} ms, {peak:.0f} MB")
 
 
+def window():
+    """Memory is counted above that of a window of 1, which is nearly all TensorFlow's."""
+    sizes = {"rollout_fragment_length": 64, "train_batch_size": 4096}
+    for memory in (1, 64, 640):
+        config = tfrl.PPOConfig(env=STATELESS, model=tfrl.GTrXLConfig(memory=memory), **sizes)
+        _, rate, peak = alone(train, config)
+        if memory == 1:
+            least = peak
+        print(f"A window of {memory}: {1e6 / rate:.0f} microseconds a step, {peak - least:+.0f} MB")
+
+
 def cache():
     with tempfile.TemporaryDirectory() as os.environ["TFRL_COMPILE_CACHE"]:
         config = tfrl.PPOConfig(env=STATELESS, model="gtrxl", seed=0)
@@ -132,6 +143,6 @@ def replay():
 
 
 if __name__ == "__main__":
-    ALL = {fn.__name__: fn for fn in (cores, growth, cache, sampling, matmul, replay)}
+    ALL = {fn.__name__: fn for fn in (cores, growth, window, cache, sampling, matmul, replay)}
     for name in sys.argv[1:] or ALL:
         alone(ALL[name]) if name in ("sampling", "matmul") else ALL[name]()

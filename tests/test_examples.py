@@ -9,14 +9,16 @@ from examples.custom_loss import HuberPPO
 from tests.helpers import ROOT, cli, tiny
 from tfrl.configs import plain, text
 
+EXAMPLES = [*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/popgym/*.yaml")]
+
 
 def test_the_custom_core_keeps_the_contract():
     assert tfrl.testing.check_core(Traces) is None
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", sorted(EXAMPLES), ids=lambda p: p.name)
 def test_each_example_config_is_valid(path):
-    assert plain.from_plain(text.read(path)).env
+    assert plain.from_plain(text.read(path)).env or path.stem == "recipe"
 
 
 @pytest.mark.slow

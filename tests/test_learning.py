@@ -1,10 +1,12 @@
 """Each task is learned with a memory, and not by the same settings without one."""
 
 import pytest
+from gymnasium.spaces import Discrete
 
 import tfrl
-from tests.helpers import CART_POLE
-from tfrl.configs.plain import CONFIGS
+from tests.helpers import CART_POLE, ROOT, Toy
+from tfrl.configs import text
+from tfrl.configs.plain import CONFIGS, from_plain
 
 pytestmark = pytest.mark.slow
 
@@ -40,3 +42,27 @@ def test_the_main_job_and_its_control(tmp_path):
     assert tfrl.evaluate(tmp_path, episodes=10, seed=0)["episode_reward_mean"] >= 150
     control = tfrl.train(config.replace(model="mlp", xla=False), stop_return=100, stop_steps=60_000)
     assert control["episode_reward_mean"] < 100
+
+
+def test_the_recipe_singles_out_one_distant_step():
+    class Repeat(Toy):
+        """Pays for naming the observation of 20 steps ago."""
+
+        def observe(self):
+            self.seen = [*(self.seen if self.t else []), super().observe()]
+            return self.seen[-1]
+
+        def reward(self, action):
+            return float(self.t > 20 and action == self.seen[-21]) / 20
+
+    space = {"obs": Discrete(4), "action": Discrete(4), "length": 40}
+    values = text.read(ROOT / "examples/popgym/recipe.yaml") | {"env": Repeat, "env_config": space}
+
+    def train(memory, steps):
+        model = values["model"] | {"memory": memory}
+        config = from_plain(values | {"model": model, "seed": 0, "xla": False})
+        return tfrl.train(config, stop_return=0.8, stop_steps=steps)
+
+    learned = train(32, 100_000)
+    assert learned["episode_reward_mean"] >= 0.8
+    assert train(19, learned["timesteps_total"])["episode_reward_mean"] < 0.35  # One too short.

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfrl.errors import Error
 from tfrl.recycling import recycle
 
 # XLA ends the process on a flag that it does not know, and a private method may change. So those
@@ -59,7 +60,12 @@ class Compiled:
             self._concrete, self._shapes = function.get_concrete_function(*flat), shapes
             if self._xla and IS_TRIED_VERSION:
                 recycle(self._concrete)
-        if shapes != self._shapes or not IS_TRIED_VERSION:
-            return self._concrete(*flat)  # Says what does not fit, if anything.
-        # The public call would match every argument to its spec again: half of a small step's time.
-        return self._concrete._call_flat(flat, self._concrete.captured_inputs)
+        try:
+            if shapes != self._shapes or not IS_TRIED_VERSION:
+                return self._concrete(*flat)  # Says what does not fit, if anything.
+            # The public call would match every argument to its spec again: half of a step's time.
+            return self._concrete._call_flat(flat, self._concrete.captured_inputs)
+        except (tf.errors.OutOfRangeError, tf.errors.DataLossError) as error:
+            if cache := os.environ.get("TFRL_COMPILE_CACHE"):
+                raise Error(f"The compile cache {cache} is damaged. Delete it.") from error
+            raise

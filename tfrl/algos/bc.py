@@ -6,30 +6,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl import returns
-from tfrl.algos.learner import Batch, Learner, Tensors, masked_mean, real_steps, transitions, unroll
+from tfrl.algos.a2c import A2CLearner
+from tfrl.algos.learner import Batch, Tensors, masked_mean, real_steps, unroll
 from tfrl.policy.heads import Outputs
 from tfrl.policy.network import Network
 from tfrl.rollout.fragment import Fragment
 
 
-class BCLearner(Learner):
+class BCLearner(A2CLearner):
     """A fragment's actions are as applied. Each call also gives the state after its T steps."""
+
+    scheduled = ("lr",)
 
     def __init__(self, config: Any, network: Network) -> None:
         super().__init__(config, network)
         self._update, self._score = self.compiled(self._train), self.compiled(self._measure)
 
     def prepare(self, fragment: Fragment, settings: Tensors) -> Batch:
-        fragment = self._with_draws(fragment)
-        values = unroll(self.network, fragment)[0].value
-        rewards, terminated, ended = transitions(fragment, settings)
-        gamma, lam = self.config.gamma, self.config.lambda_
-        _, targets = returns.gae(
-            rewards, values[:-1], values[1:], terminated, ended, gamma=gamma, lam=lam
-        )
-        rows = fragment.map_rows(lambda rows: rows[:-1])
-        return Batch(rows, real_steps(fragment), {"value": targets}, settings)
+        return super().prepare(self._with_draws(fragment), settings)
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:
         action_loss = -outputs.policy.log_prob(batch.rows.action)

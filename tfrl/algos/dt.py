@@ -6,10 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.algos.learner import Batch, Learner, Tensors, masked_mean
-from tfrl.algos.optimizer import FlatAdam
 from tfrl.data.sampling import Windows
 from tfrl.models.weights import named_variables
-from tfrl.schedules import value_at
 
 
 class DTLearner(Learner):
@@ -18,9 +16,7 @@ class DTLearner(Learner):
     network: Any  # A DecisionNetwork.
 
     def __init__(self, config: Any, network: Any) -> None:
-        super().__init__(config, network)
-        lr, (beta_1, beta_2) = value_at(config.lr, 0), config.betas
-        self.optimizer = FlatAdam(network, lr, config.grad_clip, beta_1=beta_1, beta_2=beta_2)
+        super().__init__(config, network, beta_1=config.betas[0], beta_2=config.betas[1])
         self.decayed = {
             name: variable.value
             for name, variable in named_variables(network).items()

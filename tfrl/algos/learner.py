@@ -62,9 +62,9 @@ class Learner:
 
     scheduled: tuple[str, ...] = ("lr",)  # Settings that reach the loss as `batch.settings`.
 
-    def __init__(self, config: Any, network: Network) -> None:
+    def __init__(self, config: Any, network: Network, **adam: float) -> None:
         self.config, self.network = config, network
-        self.optimizer = FlatAdam(network, value_at(config.lr, 0), config.grad_clip)
+        self.optimizer = FlatAdam(network, value_at(config.lr, 0), config.grad_clip, **adam)
         self.replicas = Replicas(config, network) if config.num_learners > 1 else None
         # Plain numbers that a checkpoint keeps.
         self.state: dict[str, float] = {"updates": 0, "skipped_gradients": 0}

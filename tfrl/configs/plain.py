@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from tfrl import registry
+from tfrl.configs import off_policy, offline, on_policy
 from tfrl.configs.base import Settings
 from tfrl.configs.common import Config
 from tfrl.configs.models import MODELS, CustomConfig
-from tfrl.configs.off_policy import ApexConfig, DQNConfig
-from tfrl.configs.offline import BCConfig, DTConfig
-from tfrl.configs.on_policy import A2CConfig, A3CConfig, IMPALAConfig, PGConfig, PPOConfig
 from tfrl.configs.text import FORMAT_VERSION, MAX_DEPTH, dump
 from tfrl.errors import ConfigError, check_version, suggest
 
-CONFIGS: dict[str, type[Config]] = {
+CONFIGS: dict[str, type[Config]] = {  # Every config that names an algorithm.
     cls.algo: cls
-    for cls in (PGConfig, A2CConfig, A3CConfig, PPOConfig, IMPALAConfig, DQNConfig, ApexConfig)
-} | {"dt": DTConfig, "bc": BCConfig}
+    for module in (on_policy, off_policy, offline)
+    for cls in vars(module).values()
+    if isinstance(cls, type) and issubclass(cls, Config) and "algo" in vars(cls)
+}
 _UNSAVED = "<not saved: "
 
 
