@@ -53,7 +53,7 @@ def test_the_recipe_singles_out_one_distant_step():
             return self.seen[-1]
 
         def reward(self, action):
-            return float(self.t > 20 and action == self.seen[-21]) / 20
+            return float(self.t > 20 and action == self.seen[-22]) / 20  # The last is new.
 
     space = {"obs": Discrete(4), "action": Discrete(4), "length": 40}
     values = text.read(ROOT / "examples/popgym/recipe.yaml") | {"env": Repeat, "env_config": space}
