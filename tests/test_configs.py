@@ -151,6 +151,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for 
         ('// Mine\n{\n"a": 1}', "Line 1 has a // comment"),
         (CLEAN.replace("lr: ", "lr:\xa0"), "Line 2 has a no-break space"),
         ("a: !!int []", "cannot be read"),
+        (r'a: "\UFFFFFFFF"', "cannot be read"),
         ("a: &a [*a]", "expands to more than"),
         (BOMB, "expands to more than"),
         ("#" * (2 << 20), "larger than"),

@@ -80,6 +80,14 @@ def test_the_contract_catches_a_broken_core(fault, message):
         check_core(Sum(fault))
 
 
+def test_the_contract_refuses_a_layer_of_keras_2_as_training_does():
+    legacy = type("Layer", (), {"__module__": "tf_keras.src.engine.base_layer"})
+    old = type("Old", (legacy,), {"initial_state": Sum.initial_state})
+    for core in (old, old(), lambda: old()):
+        with pytest.raises(AssertionError, match="It is Keras 2's"):
+            check_core(core)
+
+
 def test_attention_matches_transformer_xl():
     data = golden("relative_attention")
     layer = RelativeAttention(data["num_heads"], data["head_dim"], reach=0)

@@ -108,3 +108,15 @@ def test_machine_code_is_taken_over_only_by_an_equal_function():
     values, names = zip(*results, strict=True)
     assert values == (14, 2, 33, 18)
     assert names[0] == names[1] and len(set(names)) == 3
+
+
+@pytest.mark.skipif(not IS_TRIED_VERSION, reason="this TensorFlow compiles every trace afresh")
+def test_equal_functions_do_not_share_an_argument_that_xla_compiles_in():
+    def run(axis):
+        variable = tf.Variable(axis)
+        fn = Compiled(lambda x: tf.cumsum(x, variable))
+        return fn(np.ones((2, 2), np.float32)).numpy().tolist(), fn._concrete.inference_fn.name
+
+    down, name = run(0)
+    gc.collect()
+    assert (down, *run(1)) == ([[1, 1], [2, 2]], [[1, 2], [1, 2]], name)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfrl.errors import Error, require_keras
 from tfrl.models.core import pack_state, unpack_state
-from tfrl.policy.network import build_core
+from tfrl.policy.network import build_core, require_own_layer
 
 _STEPS, _ROWS = 9, 3
 
@@ -27,7 +27,9 @@ def check_core(core: Any, *, input_size: int = 5, atol: float = 1e-4) -> None:
     its steps one by one; every weight gets a finite gradient; it compiles with XLA; it exports.
     """
     require_keras()
-    core = core if isinstance(core, keras.layers.Layer) else core()
+    is_made = isinstance(core, keras.layers.Layer) or hasattr(core, "initial_state")
+    core = core if is_made and not isinstance(core, type) else core()
+    _attempt("train", lambda: require_own_layer(type(core)))
     _require(hasattr(core, "initial_state"), "it has no `initial_state(batch_size)`")
     random = np.random.default_rng(0)
 

@@ -37,8 +37,9 @@ def test_a_bad_controller_is_refused_and_leaves_no_data_set(controller, options,
     assert not (tmp_path / "out").exists()
 
 
-def test_minari_replays_what_was_collected(tmp_path):
-    returns = collect(lambda obs: 9 * obs[2], tmp_path / "swing", 2, env="Pendulum-v1", seed=3)
+def test_minari_replays_what_was_collected_into_a_relative_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    returns = collect(lambda obs: 9 * obs[2], "swing", 2, env="Pendulum-v1", seed=3)
 
     dataset = minari.MinariDataset(tmp_path / "swing" / "data")
     env, episode = dataset.recover_environment(), dataset[1]

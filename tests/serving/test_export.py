@@ -217,7 +217,7 @@ def test_a_model_that_would_not_serve_rightly_is_not_published(tmp_path, flaw, m
     model = CustomConfig(name=Odd, kwargs={"flaw": flaw}, hidden=[])
     config = tfrl.PPOConfig(env=models.CART_POLE, model=model, normalize_observations=False)
     with pytest.raises(tfrl.CheckpointError, match=f"Nothing was exported.*{message}"):
-        export_network(models.random_network(config), config, tmp_path)
+        export_network(models.random_network(config), config, tmp_path / "serving/demo")
     assert not list(tmp_path.iterdir())
 
 

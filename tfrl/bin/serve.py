@@ -6,10 +6,12 @@ New versions are picked up within a second. There is no TLS and no login: in pro
 same directory to TF Serving.
 """
 
+import inspect
 import signal
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -17,17 +19,20 @@ from tfrl.bin import common
 from tfrl.bin.common import FLAGS
 from tfrl.serving.server.host import Host
 
-_OPTIONS = ("host", "rest_api_port", "port", "num_versions", "max_request_mb")
+_OPTIONS: dict[str, tuple[Any, str]] = {  # Of `Host`, which has their defaults.
+    "host": (flags.DEFINE_string, "Where to listen; 0.0.0.0 lets in other machines."),
+    "rest_api_port": (flags.DEFINE_integer, "The port for REST; 0 takes a free one."),
+    "port": (flags.DEFINE_integer, "The port for gRPC; 0 takes a free one."),
+    "num_versions": (flags.DEFINE_integer, "How many of the newest versions stay loaded."),
+    "max_request_mb": (flags.DEFINE_float, "Larger requests are refused."),
+}
 
 
 def define_flags() -> None:
     flags.DEFINE_string("export_dir", None, "The directory that holds the versions.")
     flags.DEFINE_string("model_name", None, "Its name in addresses; by default the directory's.")
-    flags.DEFINE_string("host", "127.0.0.1", "Where to listen; 0.0.0.0 lets in other machines.")
-    flags.DEFINE_integer("rest_api_port", 8501, "The port for REST; 0 takes a free one.")
-    flags.DEFINE_integer("port", 8500, "The port for gRPC; 0 takes a free one.")
-    flags.DEFINE_integer("num_versions", 4, "How many of the newest versions stay loaded.")
-    flags.DEFINE_float("max_request_mb", 64, "Larger requests are refused.")
+    for name, (define, meaning) in _OPTIONS.items():
+        define(name, inspect.signature(Host).parameters[name].default, meaning)
 
 
 def main() -> None:

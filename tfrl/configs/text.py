@@ -158,7 +158,7 @@ def parse(text: str, source: object) -> Any:
             what = "a no-break space" if found[0] == "\xa0" else "a // comment; use #"
             hint += f" Line {line} has {what}."
         raise ConfigError(f"{source} is not valid YAML{where}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except Exception as error:  # A tag or an escape can make PyYAML raise almost anything.
         raise ConfigError(f"{source} cannot be read: {error}.") from None
 
 

@@ -196,12 +196,16 @@ def build_core(core: keras.layers.Layer, shape: tf.TensorShape) -> None:
         core.build(tuple(shape))
 
 
-def user_layer(cls: Any, kwargs: dict[str, Any]) -> keras.layers.Layer:
+def require_own_layer(cls: Any) -> None:
     # Keras's own layers include some that load and run files, which a checkpoint must not name.
     if not issubclass(cls, keras.layers.Layer) or cls.__module__.split(".")[0] == "keras":
         is_legacy = any(base.__module__.startswith("tf_keras.") for base in cls.__mro__)
         hint = " It is Keras 2's: use `import keras`, or unset TF_USE_LEGACY_KERAS." * is_legacy
         raise ConfigError(f"{cls.__name__} must be your own subclass of keras.layers.Layer.{hint}")
+
+
+def user_layer(cls: Any, kwargs: dict[str, Any]) -> keras.layers.Layer:
+    require_own_layer(cls)
     try:
         return cls(**kwargs)
     except (TypeError, ValueError) as error:

@@ -49,6 +49,7 @@ def require_room(base: Path, format: str) -> None:
 @contextlib.contextmanager
 def drafting(base: Path) -> Iterator[Path]:
     """An empty directory on the same disk as the versions, under a name that servers ignore."""
+    made = [path for path in (base, *base.parents) if not path.exists()]
     base.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(files.PARTIAL, ".", base))
     try:
@@ -56,6 +57,9 @@ def drafting(base: Path) -> Iterator[Path]:
         yield scratch / "draft"
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):  # They are empty only if the export failed.
+            for path in made:
+                path.rmdir()
 
 
 def seal(draft: Path, description: Description) -> None:

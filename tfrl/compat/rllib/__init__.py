@@ -27,6 +27,8 @@ from tfrl.registry import register_env
 if TYPE_CHECKING:
     from tfrl.compat.rllib.dt_policy import DTPolicy
 
+    DTTorchPolicy = DTPolicy
+
 # The same things under the names of other versions.
 get_agent_class = get_trainer_class = get_algorithm_class
 ImpalaConfig, ApexConfig = IMPALAConfig, ApexDQNConfig
@@ -43,6 +45,7 @@ __all__ = [
     "DQNConfig",
     "DTConfig",
     "DTPolicy",
+    "DTTorchPolicy",
     "DefaultCallbacks",
     "EnvContext",
     "GTrXLNet",
