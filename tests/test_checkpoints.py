@@ -234,6 +234,46 @@ def test_a_line_that_does_not_fit_is_not_torn(tmp_path):
     assert lines(tmp_path) == [result]
 
 
+@pytest.mark.parametrize("damage", ["\n", '{"training_it\0\0\n', '{"training_iteration": 92}\n'])
+def test_a_damaged_line_does_not_take_later_results_with_it(damage, tmp_path, caplog):
+    whole = [json.dumps({"training_iteration": i}) + "\n" for i in range(1, 6)]
+    (tmp_path / "metrics.jsonl").write_text("".join([whole[0], damage, *whole[2:]]))
+    with contextlib.ExitStack() as cleanup:
+        logs = Logs(tmp_path / "metrics.jsonl", 4, 0, cleanup)
+        logs.add({"training_iteration": 5, "timesteps_total": 1})
+    assert [line["training_iteration"] for line in lines(tmp_path)] == [1, 3, 4, 5]
+    assert logs.kept == {"training_iteration": 4} and "dropped: 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["checkpoints/1000/model.ckpt"], r"model\.ckpt exists"),
+        (["metrics.jsonl"], r"metrics\.jsonl exists"),
+        (["config.yaml", "checkpoints/last.pt"], r"config\.yaml exists"),
+        (["config.yaml"], r"config\.yaml exists"),
+        (["checkpoint.json"], "is a checkpoint"),
+    ],
+)
+def test_a_resume_does_not_take_over_what_is_not_a_run(names, message, tmp_path):
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("theirs: 1")
+    with pytest.raises(tfrl.ConfigError, match=message):
+        tfrl.train(tiny("pg"), run_dir=tmp_path, resume=True, stop_steps=1)
+    assert all((tmp_path / name).read_text() == "theirs: 1" for name in names)
+
+
+def test_one_call_starts_from_a_checkpoint_and_resumes_however_early_it_died(trained, tmp_path):
+    config = tfrl.PGConfig(env=CART_POLE, compile=False, train_batch_size=16)
+    options = {"run_dir": tmp_path / "b", "init_from": trained.save(tmp_path / "a"), "resume": True}
+    (tmp_path / "b/checkpoints/00000000").mkdir(parents=True)
+    (tmp_path / "b/checkpoints/00000000/arrays-0123abcd.npz.partial").touch()
+    for iteration in (1, 2):
+        result = tfrl.train(config, callback=lambda _: True, **options)
+        assert result["training_iteration"] == iteration
+
+
 def test_the_return_is_judged_only_on_a_full_window_of_this_environment(tmp_path, caplog):
     config = tiny("pg", env=Toy, env_config={"reward": 1.0, "length": 2}, metrics_window=30)
     assert 30 <= tfrl.train(config, run_dir=tmp_path, stop_return=2)["episodes_total"] < 40

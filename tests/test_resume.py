@@ -130,9 +130,17 @@ def test_what_cannot_be_exact_refuses_the_setting(name, settings, message):
         tiny(name, exact_resume=True, **settings).build()
 
 
-def test_an_exact_run_does_not_save_half_an_iteration(tmp_path, caplog):
-    config = tiny("pg", env=Faulty, env_config={"bad_indices": [0], "after": 6}, exact_resume=True)
-    with pytest.raises(tfrl.WorkerError):
+BREAKS = {"bad_indices": [0], "after": 6}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"env_config": BREAKS}, {"evaluation_interval": 2, "evaluation_env_config": BREAKS}],
+    ids=["sampling", "evaluating"],
+)
+def test_an_exact_run_does_not_save_half_an_iteration(settings, tmp_path, caplog):
+    config = tiny("pg", env=Faulty, exact_resume=True, compile=False, **settings)
+    with pytest.raises((tfrl.WorkerError, RuntimeError), match="the simulator broke"):
         tfrl.train(config, run_dir=tmp_path)
     assert "cut short" in caplog.text and not checkpoint.candidates(tmp_path)
 

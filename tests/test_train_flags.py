@@ -90,3 +90,13 @@ def test_the_command_to_evaluate_has_what_it_needs(parse, monkeypatch, capsys, l
     parse(f"--run_dir=a {line}")
     assert train.main() == 0
     assert capsys.readouterr().out.endswith(f"Next: tfrl evaluate --policy=a{needed}\n")
+
+
+def test_a_run_that_stopped_at_an_rllib_key_trains_no_further(parse):
+    Path("old.yaml").write_text(f"{RLLIB}stop: {{training_iteration: 1}}".replace("PPO", "PG"))
+    first = "--config=old.yaml --set=compile=false --set=train_batch_size=5"
+    first += " --set=rollout_fragment_length=5"
+    for line in (first, first, ""):
+        parse(f"--run_dir=a --resume {line}")
+        assert train.main() == 0
+        assert len(Path("a/metrics.jsonl").read_text().splitlines()) == 1

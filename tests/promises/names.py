@@ -34,7 +34,10 @@ MEMBERS = {
         for algo in ("PG", "A2C", "A3C", "PPO", "IMPALA", "DQN")
     },
 }
-PRIVATE = {"tfrl.training.algorithm.Algorithm.foreach_env(remember=True)"}
+PRIVATE = {
+    "tfrl.train(stop_at=None)",
+    "tfrl.training.algorithm.Algorithm.foreach_env(remember=True)",
+}
 
 
 def current():

@@ -9,7 +9,6 @@ Training ends at the first limit, or on Ctrl-C. The exit status is 3 if --stop_r
 --resume keeps the run's limits, unless any is given.
 """
 
-import math
 import re
 import shlex
 import time
@@ -85,16 +84,12 @@ def main() -> int:
     config, stop = config_from_flags()
     limits: dict[str, Any] = {name: stop.pop(key, None) for name, key in _LIMITS.items()}
     limits |= {name: FLAGS[name].value for name in _LIMITS if FLAGS[name].value is not None}
-    if FLAGS.resume and not stop and not Limits(**limits).given():
+    limits["stop_at"] = stop
+    if FLAGS.resume and not Limits(**limits).given():
         limits |= stored_limits(FLAGS.run_dir).given()
     run_dir = FLAGS.run_dir or _new_run_dir(config)
     try:
         with Progress() as progress:
-
-            def report(result: dict[str, Any]) -> bool:
-                progress(result)
-                return any(result.get(key, -math.inf) >= limit for key, limit in stop.items())
-
             result = tfrl.train(
                 config,
                 run_dir=run_dir,
@@ -102,7 +97,7 @@ def main() -> int:
                 export_every_s=FLAGS.export_every_s,
                 resume=FLAGS.resume,
                 init_from=FLAGS.init_from,
-                callback=report,
+                callback=progress,
                 **limits,
             )
     except KeyboardInterrupt:

@@ -97,8 +97,14 @@ def write(
         with files.replacing(directory / MANIFEST) as file:
             file.write(data)
         for old in directory.iterdir():
-            if old != arrays_file and _ARRAYS.fullmatch(old.name.removesuffix(files.PARTIAL)):
+            if old.name not in (arrays_file.name, MANIFEST) and is_part(old):
                 old.unlink()
+
+
+def is_part(file: Path) -> bool:
+    """Whether a save, whole or cut short, could have left a file of this name."""
+    name = file.name.removesuffix(files.PARTIAL)
+    return name == MANIFEST or bool(_ARRAYS.fullmatch(name))
 
 
 def candidates(path: Path) -> list[Path]:

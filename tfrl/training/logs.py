@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import os
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tfrl import files
+
+_log = logging.getLogger("tfrl")
 
 
 def _to_json(result: Mapping[str, Any]) -> str:
@@ -46,8 +49,8 @@ class Logs:
         # Not TensorBoard's own writer, whose thread would meet a full disk out of our sight.
         from tensorboard.summary.writer.record_writer import RecordWriter
 
+        self.kept = _rewind(metrics, iteration)  # The last result that stays.
         self._metrics = _Records(metrics, cleanup)
-        self.kept = self._rewind(iteration)  # The last result that stays.
         seconds, rest = divmod(time.time_ns(), 10**9)  # TensorBoard reads in the order of names.
         events = metrics.parent / f"events.out.tfevents.{seconds}.{rest:09d}"
         self._events = RecordWriter(_Records(events, cleanup))
@@ -73,16 +76,28 @@ class Logs:
 
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
-    def _rewind(self, iteration: int) -> dict[str, Any] | None:
-        size, last = 0, None
-        with self._metrics.path.open("rb") as file:
-            for line in file:
-                try:
-                    result = json.loads(line)
-                    if result["training_iteration"] > iteration or not line.endswith(b"\n"):
-                        break
-                except (ValueError, KeyError, TypeError):
-                    break
-                size, last = size + len(line), result
-        self._metrics.file.truncate(size)
-        return last and {key: math.nan if value is None else value for key, value in last.items()}
+
+def _rewind(metrics: Path, iteration: int) -> dict[str, Any] | None:
+    """Leaves only the whole results up to `iteration`, and gives the last."""
+    size, last, count, lines = 0, None, 0, 0  # Up to the last result that stays.
+    with metrics.open("ab+") as file:
+        file.seek(0)
+        for number, line in enumerate(file, 1):
+            if result := _kept(line, iteration):
+                size, last, count, lines = size + len(line), result, count + 1, number
+        if count == lines:
+            file.truncate(size)
+        else:  # Damage in the middle must not take the later results with it.
+            _log.warning("Lines of %s that are damaged are dropped: %d.", metrics, lines - count)
+            file.seek(0)
+            with files.replacing(metrics) as mended:
+                mended.writelines(line for line in file if _kept(line, iteration))
+    return last and {key: math.nan if value is None else value for key, value in last.items()}
+
+
+def _kept(line: bytes, iteration: int) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        result = json.loads(line)
+        if result["training_iteration"] <= iteration and line.endswith(b"\n"):
+            return result
+    return None

@@ -31,16 +31,28 @@ class Limits:
     stop_return: float | None = None
     stop_steps: float | None = None
     stop_seconds: float | None = None
+    stop_at: Mapping[str, float] | None = None  # By a result's key.
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            least = -math.inf if name == "stop_return" else 0
-            if value is not None and not (hasattr(value, "__float__") and value > least):
-                kind = "a number" if name == "stop_return" else "a number above 0"
+        if not isinstance(self.stop_at or {}, Mapping):
+            raise ConfigError(f"`stop_at` must hold result keys and numbers, not {self.stop_at!r}.")
+        for name, value in self.flat().items():
+            least = 0 if name in ("stop_steps", "stop_seconds") else -math.inf
+            if not (hasattr(value, "__float__") and value > least):
+                kind = "a number" if least else "a number above 0"
                 raise ConfigError(f"`{name}` must be {kind}, not {value!r}.")
 
-    def given(self) -> dict[str, float]:
-        return {name: float(x) for name, x in dataclasses.asdict(self).items() if x is not None}
+    def flat(self) -> dict[str, float]:
+        """Each limit that is set."""
+        values = dataclasses.asdict(self)
+        others = values.pop("stop_at") or {}
+        return {name: x for name, x in values.items() if x is not None} | dict(others)
+
+    def given(self) -> dict[str, Any]:
+        """As plain values, from which the same limits can be made."""
+        values: dict[str, Any] = {name: float(x) for name, x in self.flat().items()}
+        others = {key: values.pop(key) for key in self.stop_at or {}}
+        return values | ({"stop_at": others} if others else {})
 
     def solved(self, result: Mapping[str, Any], config: Config) -> bool:
         """Whether a full window of episodes has reached `stop_return`."""
@@ -56,6 +68,7 @@ class Limits:
             self.solved(result, config)
             or result["timesteps_total"] >= (self.stop_steps or math.inf)
             or result["time_total_s"] >= (self.stop_seconds or math.inf)
+            or any(result.get(key, math.nan) >= x for key, x in (self.stop_at or {}).items())
         )
 
 
@@ -71,6 +84,7 @@ def train(
     resume: bool = False,
     init_from: str | Path | None = None,
     callback: Callable[[Result], Any] | None = None,
+    stop_at: Mapping[str, float] | None = None,
 ) -> Result:
     """Trains until the first limit, and gives the last result.
 
@@ -86,10 +100,11 @@ def train(
       resume: Continues from the newest checkpoint in `run_dir`, or starts if there is none.
       init_from: A run or checkpoint whose weights and normalisers a new run starts from.
       callback: Called with each result. Returning True stops training.
+      stop_at: Private. Limits on other keys of a result, from an RLlib file's `stop`.
 
     SIGINT and SIGTERM save a checkpoint, then raise a `KeyboardInterrupt`.
     """
-    limits = Limits(stop_return, stop_steps, stop_seconds)
+    limits = Limits(stop_return, stop_steps, stop_seconds, stop_at)
     if resume and run_dir is None:
         raise ConfigError("`resume` needs the `run_dir` to continue.")
     stored = stored_config(run_dir, required=config is None) if resume else {}  # Checks its format.
@@ -110,7 +125,9 @@ def train(
     with contextlib.ExitStack() as cleanup:
         run = None if run_dir is None else cleanup.enter_context(RunDirectory(run_dir, resume))
         if run and resume and checkpoint.candidates(run.path):
-            algorithm = setup.resume_from(checkpoint.read(run.path), config)
+            saved = checkpoint.read(run.path)
+            config = config if init_from is None else setup.with_model_of(saved, config)
+            algorithm = setup.resume_from(saved, config)
         else:
             algorithm = config.build() if init_from is None else setup.start_from(init_from, config)
         cleanup.enter_context(algorithm)
@@ -174,15 +191,16 @@ def _loop(
     result = run.begin(algorithm, limits.given()) if run else None
     result = result and result | {"episodes_in_window": len(tally.recent)}
     if result and limits.reached(result, config):
-        reached = ", ".join(f"{name}={value:.12g}" for name, value in limits.given().items())
+        reached = ", ".join(f"{name}={value:.12g}" for name, value in limits.flat().items())
         _log.info("This run has already reached a limit (%s). Give a new one to go on.", reached)
     saved_iteration, saved_at = tally.iterations, time.monotonic()
+    logged = tally.iterations  # Behind the tally if an evaluation or the log's write is cut short.
 
     def save() -> None:
         nonlocal saved_iteration, saved_at
         if run and tally.iterations > saved_iteration:
             saved_iteration = tally.iterations  # First: a save that fails is not tried twice.
-            if config.exact_resume and algorithm.plan.mid_iteration:
+            if config.exact_resume and (algorithm.plan.mid_iteration or logged < tally.iterations):
                 _log.warning(
                     "An iteration was cut short, and `exact_resume` cannot go on from there. A "
                     "resume repeats the work since the last checkpoint."
@@ -199,6 +217,7 @@ def _loop(
                     result = algorithm.train()
                     if run:
                         run.log(result)
+                    logged = tally.iterations
                     answer = callback and callback(result)
                     if isinstance(answer, bool | np.bool_) and answer:
                         break

@@ -12,7 +12,7 @@ import filelock
 from tfrl import files
 from tfrl.configs import plain, text
 from tfrl.errors import CheckpointError, ConfigError
-from tfrl.training.checkpoint import MANIFEST
+from tfrl.training.checkpoint import MANIFEST, candidates, is_part
 from tfrl.training.logs import Logs
 
 if TYPE_CHECKING:
@@ -32,18 +32,22 @@ class RunDirectory:
         self._is_new = not self.path.exists()
         if self.path.is_file():
             raise ConfigError(f"`run_dir` {self.path} is a file; give a directory.")
+        if (self.path / MANIFEST).exists():  # It would be loaded in place of the run's own.
+            raise ConfigError(
+                f"`run_dir` {self.path} is a checkpoint. Give its run's directory, or start a new "
+                "run from it with --init_from."
+            )
         is_run = (self.path / METRICS).exists() or (self.path / CHECKPOINTS).exists()
+        if foreign := self._foreign(is_run):
+            raise ConfigError(
+                f"{foreign[0]} exists, and training would overwrite it. Move it, or choose another "
+                "--run_dir."
+            )
         if is_run and not resume:
             raise ConfigError(
                 f"{self.path} already holds a run. Continue it with --resume, or choose another "
                 "--run_dir."
             )
-        for own in (self.path / CONFIG, self.path / LIMITS):
-            if not is_run and own.exists():
-                raise ConfigError(
-                    f"{own} exists, and training would overwrite it. Move it, or choose another "
-                    "--run_dir."
-                )
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -51,7 +55,18 @@ class RunDirectory:
             except filelock.Timeout:
                 raise CheckpointError(f"Another process is training in {self.path}.") from None
 
-    def begin(self, algorithm: "Algorithm", limits: Mapping[str, float]) -> dict[str, Any] | None:
+    def _foreign(self, is_run: bool) -> list[Path]:
+        """Files that training would replace or remove, and that no run of tfrl wrote."""
+        config = self.path / CONFIG
+        if not is_run:
+            return [path for path in (config, self.path / LIMITS) if path.exists()]
+        if candidates(self.path) or (config.exists() and "format_version" in text.read(config)):
+            return []
+        # Another program's run, or one that was killed before it wrote its config.
+        inside = [x for each in files.numbered(self.path / CHECKPOINTS) for x in each.iterdir()]
+        return [x for x in (config, self.path / METRICS, *inside) if x.exists() and not is_part(x)]
+
+    def begin(self, algorithm: "Algorithm", limits: Mapping[str, Any]) -> dict[str, Any] | None:
         """Writes the settings, and drops whatever is from after the point that training is at.
 
         Gives the last result that stays.

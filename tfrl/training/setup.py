@@ -88,9 +88,8 @@ def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
     return build(config, saved)
 
 
-def start_from(path: str | Path, config: Config) -> "Algorithm":
-    """A new run with a checkpoint's weights and normalisers, and its model unless one is given."""
-    saved = checkpoint.read(path)
+def with_model_of(saved: checkpoint.Checkpoint, config: Config) -> Config:
+    """`config` with a checkpoint's model, unless it gives its own."""
     stored = plain.from_plain(saved.config)
     given = {key for key in config.model_fields_set if getattr(config, key) is not None}
     if isinstance(config, DTConfig) and isinstance(stored, DTConfig):
@@ -99,6 +98,13 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
         for module in config.imports:
             registry.import_module(module)
         config = config.replace(model=resolve_model(stored.model, may_import=False))
+    return config
+
+
+def start_from(path: str | Path, config: Config) -> "Algorithm":
+    """A new run with a checkpoint's weights and normalisers, and its model unless one is given."""
+    saved = checkpoint.read(path)
+    config = with_model_of(saved, config)
     with contextlib.ExitStack() as cleanup:
         algorithm = cleanup.enter_context(build(config, default_task=saved.task))
         saved.task.require_match(algorithm.network.task, "the environment")
