@@ -133,8 +133,9 @@ def _help(usage: str | None, names: list[str]) -> str:
         flag = FLAGS[name]
         default = "" if flag.default in (None, False, []) else f" Default: {flag.default}."
         first = f"  --{name} ".ljust(18)
+        meaning = flag.help.partition(";\n")[0]  # absl adds a line to a flag that may be repeated.
         lines += textwrap.wrap(
-            flag.help + default, 96, initial_indent=first, subsequent_indent=" " * 18
+            meaning + default, 96, initial_indent=first, subsequent_indent=" " * 18
         )
     return "\n".join(lines)
 
