@@ -12,6 +12,7 @@ model:
   encoder_kwargs: {}
   use_prev_action: true
   use_prev_reward: true
+  use_episode_step: false
   units: 4
 learner: null
 seed: 0
@@ -29,6 +30,7 @@ min_iter_time_s: 0.0
 metrics_window: 100
 checkpoint_every_s: 300.0
 keep_checkpoints: 1
+exact_resume: false
 num_workers: 0
 num_envs_per_worker: 4
 rollout_fragment_length: 5
@@ -47,6 +49,7 @@ num_cpus_per_worker: 1.0
 ray_address: null
 entropy_coeff: 0.0
 vf_loss_coeff: 1.0
+stagger_envs: true
 sample_async: false
 lambda_: 0.9
 minibatch_size: null
