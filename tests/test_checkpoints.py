@@ -305,5 +305,12 @@ def test_init_from_takes_weights_and_model_but_a_fresh_optimizer(trained, tmp_pa
     assert checkpoint.candidates(tmp_path / "b")[-1].name == "00000000"
     assert same_weights(saved.arrays("model"), trained.get_weights())
     assert result["training_iteration"] == saved.arrays("learner")["optimizer/count"] == 1
-    with pytest.raises(tfrl.ConfigError, match="another model"):
+    with pytest.raises(tfrl.ConfigError, match=r"another model.*`model.name` was mlp, and is now"):
         tfrl.train(config.replace(model="gru"), init_from=tmp_path / "a")
+
+
+def test_another_window_is_refused_by_its_settings_name(tmp_path):
+    with tiny(model="gtrxl").build() as algo:
+        algo.save(tmp_path)
+    with pytest.raises(tfrl.ConfigError, match=r"run\. `model.memory` was 3, and is now 5\. The"):
+        tfrl.restore(tmp_path, **{"model.memory": 5})

@@ -70,7 +70,8 @@ class Algorithm:
         self.learner = custom(resolved, self.network)
         self._variables = weights.named_variables(self.network)
         if saved:
-            weights.set_weights(self._variables, saved.arrays("model"))
+            with saved.fitting(to_plain(config)):
+                weights.set_weights(self._variables, saved.arrays("model"))
             weights.set_weights(self.learner.variables, saved.arrays("learner"))
             self.learner.state |= state["learner"]
         self._began: float | None = None

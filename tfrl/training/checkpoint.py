@@ -4,6 +4,7 @@ Replacing the manifest is the one step that commits a save, so a directory alway
 checkpoint or none.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -12,7 +13,7 @@ import operator
 import re
 import uuid
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ import numpy as np
 
 from tfrl import files
 from tfrl.configs import text
-from tfrl.errors import CheckpointError, check_version
+from tfrl.errors import CheckpointError, ConfigError, check_version
 from tfrl.policy.task import Task
 
 FORMAT_VERSION = 1
@@ -58,6 +59,23 @@ class Checkpoint:
                 }
         except Exception as error:  # Damage shows in too many ways to list.
             raise DamagedError(f"{self.arrays_file} is damaged: {error}") from None
+
+    @contextlib.contextmanager
+    def fitting(self, config: Mapping[str, Any]) -> Iterator[None]:
+        """If its weights do not fit the plain `config`'s model, names the settings that differ."""
+        try:
+            yield
+        except ConfigError as error:
+            old, new = self.config.get("model", {}), config.get("model", {})
+            keys = old if old.get("name") == new.get("name") else ["name"]
+            changes = "".join(
+                f"`model.{key}` was {old.get(key)}, and is now {new.get(key)}. "
+                for key in keys
+                if old.get(key) != new.get(key)
+            )
+            raise ConfigError(
+                f"{self.path} has another model than this run. {changes}{error}"
+            ) from None
 
 
 def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

@@ -108,12 +108,8 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
     with contextlib.ExitStack() as cleanup:
         algorithm = cleanup.enter_context(build(config, default_task=saved.task))
         saved.task.require_match(algorithm.network.task, "the environment")
-        try:
+        with saved.fitting(plain.to_plain(config)):
             algorithm.set_weights(saved.arrays("model"))
-        except ConfigError as error:
-            raise ConfigError(
-                f"`init_from` {path} has another model than this run: {error}"
-            ) from None
         cleanup.pop_all()
     return algorithm
 
