@@ -5,7 +5,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfrl
-from tests.helpers import Toy, same_weights, shake, tiny, train_until_update
+from tests.helpers import SMALL, Toy, same_weights, shake, tiny, train_until_update
 from tfrl.algos.learner import unroll
 from tfrl.rollout.fragment import Fragment
 
@@ -50,6 +50,7 @@ def test_td_errors_match_a_slow_oracle(model):
     """Double Q, n steps that stop at an episode's end, burn-in, and a mask on the successor."""
     obs = spaces.Dict(x=spaces.Box(-1, 1, (2,)), action_mask=spaces.Box(1, 1, (3,)))
     env = {"obs": obs, "action": spaces.Discrete(3)}
+    model = SMALL[model].replace(use_episode_step=True) if model == "gru" else model
     with tiny(
         "dqn", model, env=Toy, env_config=env, gamma=0.7, lr=0, train_batch_size=100
     ).build() as algo:

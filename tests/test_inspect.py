@@ -47,7 +47,7 @@ def drawn(monkeypatch):
 def test_the_state_drawn_is_the_one_that_acted(tmp_path, drawn):
     obs = spaces.Dict(eye=spaces.Box(0, 1, (65,)), arm=spaces.Discrete(3, start=2))
     action = spaces.Tuple([spaces.Box(0, 5, (2,)), spaces.Discrete(3, start=-1)])
-    model = SMALL["lstm"].replace(use_prev_reward=True)
+    model = SMALL["lstm"].replace(use_prev_reward=True, use_episode_step=True)
 
     def env(_):
         return Toy({"obs": obs, "action": action, "length": 6})

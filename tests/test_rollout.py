@@ -49,6 +49,19 @@ def test_episodes_of_one_length_come_to_fill_a_batch_with_all_their_parts(stagge
     assert len(episodes) >= 8 and {episode.length for episode in episodes} == {19}
 
 
+def test_the_clock_counts_an_episodes_steps_across_fragments():
+    model = tfrl.GRUConfig(hidden=[], units=4, use_episode_step=True)
+    with tiny(model=model, env=Counter, num_envs_per_worker=3).build() as algo:
+        rows, network = join([algo.plan.gather(4)[0].fragment for _ in range(4)]), algo.network
+    steps = rows.obs[0][..., 1]
+    assert steps[0].max() > 2 and rows.is_first[1:].any()
+    inputs = network.core_inputs(rows.obs, rows.reward, rows.is_first, rows.action, rows.state)
+    angles = steps[..., None] * np.pi / 2 / 2.5 ** np.arange(8)
+    expected = 0.5 * np.concatenate([np.sin(angles), np.cos(angles)], -1)
+    np.testing.assert_allclose(inputs[..., -16:], expected, atol=1e-5)
+    np.testing.assert_array_equal(unroll(network, rows)[1][:, 1], steps[-1] + 1)
+
+
 @pytest.mark.parametrize(("envs", "rows", "columns"), [(4, 20, 4), (3, 33, 7), (8, 15, 3)])
 def test_a_batch_has_its_size_and_only_real_steps_are_counted(envs, rows, columns, caplog):
     config = tiny(
@@ -73,7 +86,7 @@ def test_the_learner_sees_what_the_actor_saw(model, xla):
     """Across fragment and episode boundaries, with environments taking turns, after updates."""
     config = tiny("a2c", model, env=Toy, xla=xla, num_envs_per_worker=3, train_batch_size=10)
     action = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 2, (2,))])
-    memory = {"use_prev_reward": True} if model != "mlp" else {}
+    memory = {"use_prev_reward": True, "use_episode_step": True} if model != "mlp" else {}
     config = config.replace(env_config={"action": action}, model=config.model.replace(**memory))
     with config.build() as algo:
         shake(algo)

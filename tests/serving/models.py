@@ -61,10 +61,12 @@ def config_of(name):
             env=Tangle, model=tfrl.LSTMConfig(units=8, hidden=[8], use_prev_reward=True)
         ),
         "gru": lambda: tfrl.IMPALAConfig(
-            env=PENDULUM, model=tfrl.GRUConfig(units=8, hidden=[8], activation="gelu")
+            env=PENDULUM,
+            model=tfrl.GRUConfig(units=8, hidden=[8], activation="gelu", use_episode_step=True),
         ),
         "gtrxl": lambda: tfrl.PPOConfig(
-            env=CART_POLE, model=tfrl.GTrXLConfig(memory=4, width=8, hidden=[8])
+            env=CART_POLE,
+            model=tfrl.GTrXLConfig(memory=4, width=8, hidden=[8], attention_penalty=0.1),
         ),
         "dnc": lambda: tfrl.A2CConfig(
             env=CART_POLE, model=tfrl.DNCConfig(units=8, num_cells=4, cell_size=3, hidden=[8])

@@ -19,7 +19,8 @@ class PolicyGradientConfig(OnlineConfig):
     vf_loss_coeff: Weight = 1.0
     """Weight of the value's squared error."""
     stagger_envs: bool = True
-    """Spreads out environments whose episodes all end together. Not with `whole_rounds`."""
+    """Spreads out environments whose episodes all end together. Not with `whole_rounds`, or where a
+    worker has more environments than it gives sequences to a batch."""
 
     @property
     def staggers(self) -> bool:
