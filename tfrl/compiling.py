@@ -16,17 +16,19 @@ IS_TRIED_VERSION = tf.__version__.startswith(("2.21.", "2.22."))
 # A small model is hundreds of tiny kernels. XLA's defaults compile each as a module of its own and
 # optimise it hard, which takes three times as long and 300 MB more for code that is no faster.
 _CPU_FLAGS = {
-    "--xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitters=true",
     "--xla_backend_optimization_level": "1",
     "--xla_cpu_parallel_codegen_split_count": "4",
 }
+# Most of that saving. But its code copies a loop's whole output at each step, so long loops crawl.
+_ONE_MODULE = {"--xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitters=true"}
 
 
-def tune_xla() -> None:
+def tune_xla(has_long_loops: bool) -> None:
     """Adds to XLA_FLAGS those that it lacks. XLA reads them once, when it is first used."""
     if IS_TRIED_VERSION and not tf.config.list_physical_devices("GPU"):
         given = os.environ.get("XLA_FLAGS", "")
-        missing = [f"{flag}={value}" for flag, value in _CPU_FLAGS.items() if flag not in given]
+        wanted = _CPU_FLAGS if has_long_loops else _CPU_FLAGS | _ONE_MODULE
+        missing = [f"{flag}={value}" for flag, value in wanted.items() if flag not in given]
         # XLA takes a value that does not start with a dash for the name of a file.
         if not given.strip() or given.lstrip().startswith("--"):
             os.environ["XLA_FLAGS"] = " ".join([*given.split(None, 0), *missing])

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfrl.compiling import Compiled, tune_xla
 from tfrl.configs.common import Config
+from tfrl.configs.models import GTrXLConfig
 from tfrl.configs.off_policy import QConfig
 from tfrl.configs.offline import DTConfig
 from tfrl.errors import require_keras
@@ -28,7 +29,8 @@ Tensors = dict[str, tf.Tensor]
 def make_network(config: Config, task: Task, timesteps: int = 0) -> Network:
     """A new model, whose weights depend on `config.seed` alone."""
     require_keras()
-    tune_xla()
+    is_recurrent = config.model.has_memory and not isinstance(config.model, GTrXLConfig)
+    tune_xla(is_recurrent or getattr(config, "rollout_fragment_length", 0) > 64)
     with seeded(config.seed):
         kind: Any = DecisionNetwork if isinstance(config, DTConfig) else Network
         network = kind(config, task)
