@@ -40,6 +40,19 @@ def seconds_each(fn, least=0.7):
     return statistics.median(timings)
 
 
+def share(rate, limit, pairs=15):
+    """The median of `rate() / limit()`. Taken in turn, since the machine's own speed drifts."""
+    rate(), limit()
+    ratios = sorted(rate() / limit() for _ in range(pairs))
+    return f"{statistics.median(ratios):.0%} ({ratios[1]:.0%} to {ratios[-2]:.0%} without extremes)"
+
+
+def per_second(fn, amount=None):
+    """The rate of one call, which does `amount` of work, or says how much it did."""
+    began, done = time.perf_counter(), fn()
+    return (amount or done) / (time.perf_counter() - began)
+
+
 def train(config):
     """Seconds of the first iteration, steady steps a second, and peak megabytes."""
     with config.build() as algo:
@@ -77,11 +90,12 @@ def window():
 
 
 def cache():
-    with tempfile.TemporaryDirectory() as os.environ["TFRL_COMPILE_CACHE"]:
-        config = tfrl.PPOConfig(env=STATELESS, model="gtrxl", seed=0)
-        cold, warm = alone(train, config)[0], alone(train, config)[0]
+    for seed in range(3):
+        with tempfile.TemporaryDirectory() as os.environ["TFRL_COMPILE_CACHE"]:
+            config = tfrl.PPOConfig(env=STATELESS, model="gtrxl", seed=seed)
+            cold, warm = alone(train, config)[0], alone(train, config)[0]
+        print(f"First iteration: {cold:.1f} s cold, {warm:.1f} s warm: {warm / cold:.2f} of it")
     del os.environ["TFRL_COMPILE_CACHE"]
-    print(f"First iteration: {cold:.1f} s cold, {warm:.1f} s warm, a ratio of {warm / cold:.2f}")
 
 
 def sampling():
@@ -91,20 +105,18 @@ def sampling():
         env.reset(seed=0)
 
     def bare():
-        for env, action in zip(envs, random.integers(2, size=256).tolist(), strict=True):
-            if any(env.step(action)[2:4]):
-                env.reset()
+        for actions in random.integers(2, size=(16, 256)).tolist():
+            for env, action in zip(envs, actions, strict=True):
+                if any(env.step(action)[2:4]):
+                    env.reset()
 
-    for model in ("mlp", "gtrxl"):
+    def sample():
+        return algo.plan.gather(256)[0].fragment.count_steps()
+
+    for model in ("mlp", "gru", "gtrxl"):
         with tfrl.PPOConfig(env=STATELESS, model=model, num_envs_per_worker=256).build() as algo:
-            counts = []
-            each = seconds_each(
-                lambda c=counts: c.append(algo.plan.gather(256)[0].fragment.count_steps())
-            )
-            rate, limit = statistics.fmean(counts) / each, 256 / seconds_each(bare)
-        print(
-            f"Sampling with {model}: {rate:,.0f} steps a second, {rate / limit:.0%} of {limit:,.0f}"
-        )
+            found = share(lambda: per_second(sample), lambda: per_second(bare, 16 * 256))
+        print(f"Sampling with {model}: {found} of the environments' own speed")
 
 
 def matmul():
@@ -114,16 +126,18 @@ def matmul():
     layers, width, memory, length, columns = 4, 256, 16, 64, 32
     model = tfrl.GTrXLConfig(num_layers=layers, width=width, memory=memory, num_heads=4)
     sizes = {"rollout_fragment_length": length, "train_batch_size": length * columns}
+    # A layer has 16 square matrices a step, and 2 a key. A2C runs forward once more, for values.
+    operations = 8 * layers * width**2 * columns * (16 * length + 2 * (length + memory))
     with tfrl.A2CConfig(env=STATELESS, model=model, **sizes).build() as algo:
         fragment = Fragment.zeros(algo.network.task, length + 1, columns, algo.network.state_size)
-        each = seconds_each(lambda: algo.learner.update(fragment, 0))
-    # A layer has 16 square matrices a step, and 2 a key. A2C runs forward once more, for values.
-    weights = layers * width**2 * columns * (16 * length + 2 * (length + memory))
-    rate, a = 8 * weights / each, tf.ones([2048, 2048])
-    multiply = tf.function(tf.matmul, jit_compile=True)
-    ways = (lambda: tf.matmul(a, a), lambda: multiply(a, a), lambda: a.numpy() @ a.numpy())
-    limit = 2 * 2048**3 / min(seconds_each(way, 0.3) for way in ways)
-    print(f"GTrXL update: {rate / 1e9:.0f} GFLOP/s, {rate / limit:.0%} of {limit / 1e9:.0f}")
+        a, multiply = tf.ones([2048, 2048]), tf.function(tf.matmul, jit_compile=True)
+        ways = (lambda: tf.matmul(a, a), lambda: multiply(a, a), lambda: a.numpy() @ a.numpy())
+        best = min(ways, key=lambda way: seconds_each(way, 0.3))
+        found = share(
+            lambda: per_second(lambda: algo.learner.update(fragment, 0), operations),
+            lambda: per_second(best, 2 * 2048**3),
+        )
+    print(f"GTrXL update: {found} of the best matrix multiply")
 
 
 def replay():
@@ -143,6 +157,7 @@ def replay():
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     ALL = {fn.__name__: fn for fn in (cores, growth, window, cache, sampling, matmul, replay)}
     for name in sys.argv[1:] or ALL:
         alone(ALL[name]) if name in ("sampling", "matmul") else ALL[name]()
