@@ -99,6 +99,11 @@ def cache():
 
 
 def sampling():
+    for model in ("mlp", "gru", "gtrxl"):
+        print(f"Sampling with {model}: {alone(sampled, model)} of the environments' own speed")
+
+
+def sampled(model):
     envs = [gymnasium.make(STATELESS, disable_env_checker=True) for _ in range(256)]
     random = np.random.default_rng(0)
     for env in envs:
@@ -113,10 +118,8 @@ def sampling():
     def sample():
         return algo.plan.gather(256)[0].fragment.count_steps()
 
-    for model in ("mlp", "gru", "gtrxl"):
-        with tfrl.PPOConfig(env=STATELESS, model=model, num_envs_per_worker=256).build() as algo:
-            found = share(lambda: per_second(sample), lambda: per_second(bare, 16 * 256))
-        print(f"Sampling with {model}: {found} of the environments' own speed")
+    with tfrl.PPOConfig(env=STATELESS, model=model, num_envs_per_worker=256).build() as algo:
+        return share(lambda: per_second(sample), lambda: per_second(bare, 16 * 256))
 
 
 def matmul():
@@ -160,4 +163,4 @@ if __name__ == "__main__":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     ALL = {fn.__name__: fn for fn in (cores, growth, window, cache, sampling, matmul, replay)}
     for name in sys.argv[1:] or ALL:
-        alone(ALL[name]) if name in ("sampling", "matmul") else ALL[name]()
+        alone(ALL[name]) if name == "matmul" else ALL[name]()

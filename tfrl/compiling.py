@@ -19,15 +19,16 @@ _CPU_FLAGS = {
     "--xla_backend_optimization_level": "1",
     "--xla_cpu_parallel_codegen_split_count": "4",
 }
-# Most of that saving. But its code copies a loop's whole output at each step, so long loops crawl.
+# Most of that saving, but only for a light model: wide layers run a fifth slower with it, and a loop
+# copies its whole output at every step.
 _ONE_MODULE = {"--xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitters=true"}
 
 
-def tune_xla(has_long_loops: bool) -> None:
+def tune_xla(is_light: bool) -> None:
     """Adds to XLA_FLAGS those that it lacks. XLA reads them once, when it is first used."""
     if IS_TRIED_VERSION and not tf.config.list_physical_devices("GPU"):
         given = os.environ.get("XLA_FLAGS", "")
-        wanted = _CPU_FLAGS if has_long_loops else _CPU_FLAGS | _ONE_MODULE
+        wanted = _CPU_FLAGS | _ONE_MODULE if is_light else _CPU_FLAGS
         missing = [f"{flag}={value}" for flag, value in wanted.items() if flag not in given]
         # XLA takes a value that does not start with a dash for the name of a file.
         if not given.strip() or given.lstrip().startswith("--"):

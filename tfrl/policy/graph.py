@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.compiling import Compiled, tune_xla
-from tfrl.configs.common import Config
-from tfrl.configs.models import GTrXLConfig
+from tfrl.configs.common import Config, OnlineConfig
+from tfrl.configs.models import GTrXLConfig, MLPConfig
 from tfrl.configs.off_policy import QConfig
 from tfrl.configs.offline import DTConfig
 from tfrl.errors import require_keras
@@ -29,13 +29,21 @@ Tensors = dict[str, tf.Tensor]
 def make_network(config: Config, task: Task, timesteps: int = 0) -> Network:
     """A new model, whose weights depend on `config.seed` alone."""
     require_keras()
-    is_recurrent = config.model.has_memory and not isinstance(config.model, GTrXLConfig)
-    tune_xla(is_recurrent or getattr(config, "rollout_fragment_length", 0) > 64)
+    tune_xla(_is_light(config))
     with seeded(config.seed):
         kind: Any = DecisionNetwork if isinstance(config, DTConfig) else Network
         network = kind(config, task)
     explore_as(network, config, timesteps)
     return network
+
+
+def _is_light(config: Config) -> bool:
+    """Whether the model is narrow, and neither it nor the rollout has a long loop."""
+    model = config.model
+    if not (isinstance(config, OnlineConfig) and isinstance(model, MLPConfig | GTrXLConfig)):
+        return False
+    widths = *model.hidden, *model.head_hidden, getattr(model, "width", 0)
+    return max(*widths, config.rollout_fragment_length) <= 64
 
 
 def explore_as(network: Network, config: Config, timesteps: int, worker_index: int = 0) -> None:
