@@ -19,8 +19,8 @@ _CPU_FLAGS = {
     "--xla_backend_optimization_level": "1",
     "--xla_cpu_parallel_codegen_split_count": "4",
 }
-# Most of that saving, but only for a light model: wide layers run a fifth slower with it, and a loop
-# copies its whole output at every step.
+# Most of that saving, but only for a light model: wide layers run a fifth slower with it, and a
+# loop copies its whole output at every step.
 _ONE_MODULE = {"--xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitters=true"}
 
 
