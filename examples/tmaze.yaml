@@ -1,5 +1,5 @@
 # The passive T-maze. For another length, make `model.memory` at least as long.
-# tfrl train --config=examples/tmaze.yaml --stop_return=0.95 --stop_steps=1500000
+# tfrl train --config=examples/tmaze.yaml --stop_return=0.95 --stop_steps=4000000
 algo: ppo
 env: tfrl/TMazeGraph-v0
 env_config: {length: 250}
