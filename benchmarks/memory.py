@@ -151,12 +151,16 @@ def plot(scores, path):
     with figures.drawing(path, 6, 3.4) as figure:
         axes = figure.subplots()
         for i, core in enumerate(CORES):
-            found = {n: scores.get(("tmaze", str(n), core)) for n in TMAZE_STEPS}
-            means = {n: statistics.fmean(map(success, runs)) for n, runs in found.items() if runs}
-            places = [length * 1.05 ** (i - 2) for length in means]  # Apart, so that none is hid.
-            axes.plot(places, [100 * mean for mean in means.values()], "o-", label=core)
+            found = {  # Each core a little to one side, so that none is hidden.
+                n * 1.05 ** (i - 2): [100 * success(score) for score in scores[key]]
+                for n in TMAZE_STEPS
+                if (key := ("tmaze", str(n), core)) in scores
+            }
+            axes.plot(list(found), list(map(statistics.median, found.values())), label=core)
+            for place, seeds in found.items():
+                axes.plot([place] * len(seeds), seeds, f"C{i}o")
         axes.set(xscale="log", xlabel="Length of the corridor", ylim=(-5, 105))
-        axes.set(ylabel="Successes in 100 episodes", title="The passive T-maze, with PPO")
+        axes.set(ylabel="Successes in 100 greedy episodes", title="The T-maze: a dot for each run")
         axes.set_xticks(list(TMAZE_STEPS), map(str, TMAZE_STEPS))
         axes.minorticks_off()
         figure.legend(loc="outside right center")
