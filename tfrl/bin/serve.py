@@ -26,13 +26,14 @@ _OPTIONS: dict[str, tuple[Any, str]] = {  # Of `Host`, which has their defaults.
     "num_versions": (flags.DEFINE_integer, "How many of the newest versions stay loaded."),
     "max_request_mb": (flags.DEFINE_float, "Larger requests are refused."),
 }
+_PARAMETERS = inspect.signature(Host).parameters
 
 
 def define_flags() -> None:
     flags.DEFINE_string("export_dir", None, "The directory that holds the versions.")
     flags.DEFINE_string("model_name", None, "Its name in addresses; by default the directory's.")
     for name, (define, meaning) in _OPTIONS.items():
-        define(name, inspect.signature(Host).parameters[name].default, meaning)
+        define(name, _PARAMETERS[name].default, meaning)
 
 
 def main() -> None:
