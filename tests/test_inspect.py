@@ -63,13 +63,15 @@ def test_the_state_drawn_is_the_one_that_acted(tmp_path, drawn):
 
 
 def test_attention_is_by_distance_within_the_episode_and_the_window(tmp_path, drawn):
-    maps = inspect(saved(tmp_path, SMALL["gtrxl"].replace(num_layers=2)), tmp_path / "a.png")
+    path = saved(tmp_path, SMALL["gtrxl"].replace(num_layers=2))
+    maps = inspect(path, tmp_path / "a.png", seed=0)
     assert [m.title[:15] for m in maps] == [f"Layer {i}, head {j}" for i in "12" for j in "12"]
     for each in maps:
         np.testing.assert_array_equal(np.isfinite(each.values), np.tri(5, 4))
         np.testing.assert_allclose(np.nansum(each.values, 1), 1, atol=1e-5)
-    step, back = maps[0].ring
-    assert f"step {step}, to step {step - back} ({maps[0].values[step, back]:.2f})" in maps[0].title
+    ringed = next(each for each in maps if each.ring)  # A head may attend only to the present.
+    step, back = ringed.ring
+    assert f"step {step}, to step {step - back} ({ringed.values[step, back]:.2f})" in ringed.title
 
 
 def test_a_dnc_uses_what_it_wrote(tmp_path, drawn):
