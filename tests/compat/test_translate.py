@@ -225,7 +225,7 @@ class Unported(rllib.TFModelV2):
         ({"num_sgd_iters": 3}, "Did you mean 'num_sgd_iter'"),
         ({"model": {"fcnet_hidens": [3]}}, "Did you mean 'model.fcnet_hiddens'"),
         ({"dueling": True}, "not a setting of PPO"),
-        ({"multiagent": {"policies": {"a": None, "b": None}}}, "one agent"),
+        ({"multiagent": {"policies": {"a": None, "b": None}}}, "policy_mapping_fn"),
         ({"use_gae": False}, "GAE"),
         ({"use_gae": None}, "GAE"),
         ({"evaluation_duration_unit": "timesteps"}, "whole episodes"),

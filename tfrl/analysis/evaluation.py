@@ -15,11 +15,14 @@ from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
 from tfrl.datasets.fitting import warn_if_normalized
+from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 from tfrl.envs.playing import play_one
 from tfrl.envs.wrapping import bare, find_wrapped
-from tfrl.serving.loading import load_policy
+from tfrl.serving.loading import load_policies
 from tfrl.serving.policy import Policy
+from tfrl.serving.team import TeamPolicy
+from tfrl.specs.episode import summary
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 
@@ -57,10 +60,13 @@ def evaluate(
     """
     require_at_least(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed or 0, 0))
     video = None if video is None else check_path(Path(video).expanduser())
-    loaded, instance = open_policy(policy, env, env_config, wrappers, draws=video is not None)
-    options = {"explore": explore, "target_return": target_return}
+    loaded, instance = open_policy(
+        policy, env, env_config, wrappers, draws=video is not None, teams=True
+    )
+    options: dict[str, Any] = {"explore": explore, "target_return": target_return}
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(close_env, instance)
+        instance = open_game(instance) if isinstance(loaded, TeamPolicy) else instance
         instance = cleanup.enter_context(filming(instance, video)) if video else instance
         loaded.seed(seed)
         seeds = [seed if seed is None else seed + i for i in range(episodes)]
@@ -74,7 +80,7 @@ def evaluate(
         "episode_reward_std": statistics.pstdev(returns),
         "episode_len_mean": statistics.fmean(lengths),
         "returns": returns,
-    }
+    } | {key: x for key, x in summary(played).items() if key.startswith("agent_")}
 
 
 def open_policy(
@@ -83,6 +89,7 @@ def open_policy(
     env_config: Mapping[str, Any] | None,
     wrappers: Sequence[Any] | None = None,
     draws: bool = False,
+    teams: bool = False,
 ) -> tuple[Any, Any]:
     """A policy or a controller, and a new environment for it to play in."""
     policy: Any = None
@@ -94,10 +101,12 @@ def open_policy(
         wrappers = config.wrappers if wrappers is None else wrappers
         if env is not None:
             find_env(env)  # A misspelt name should not wait for TensorFlow.
-        policy = load_policy(source)
+        policy = _load(source)
     elif controller is None:
-        policy = source if isinstance(source, Policy) else load_policy(source)
+        policy = source if isinstance(source, Policy | TeamPolicy) else _load(source)
         own = policy.trained_in
+        if env is None and own[0] is not None and policy.own_wrappers is None:
+            find_env(own[0], trusted=False)  # The name came from an export.
         wrappers = policy.own_wrappers if wrappers is None else wrappers
     if env is None and own[0] is None:
         raise ConfigError("This policy does not say which environment it is for: give --env.")
@@ -111,6 +120,9 @@ def open_policy(
     env_config = drawing(bare(maker), env_config) if draws else env_config
     instance = make_env(maker, EnvContext(env_config))
     try:
+        if is_game(instance) or isinstance(policy, TeamPolicy):
+            _require_team(policy, instance, teams)
+            return policy, instance
         if controller is not None:
             return Controller(controller, Task.of(instance)), instance
         task = policy.description.task.as_seen_in(instance)
@@ -123,6 +135,26 @@ def open_policy(
         close_env(instance)
         raise
     return policy, instance
+
+
+def _load(source: str | Path) -> Policy | TeamPolicy:
+    policies = load_policies(source)
+    return TeamPolicy(policies) if policies[0].description.role else policies[0]
+
+
+def _require_team(policy: Any, env: Any, is_allowed: bool) -> None:
+    if not is_allowed:
+        raise ConfigError("This works with a single agent, not with several.")
+    if not (is_game(env) and isinstance(policy, TeamPolicy)):
+        ours, theirs = ("one agent", "several") if is_game(env) else ("several agents", "one")
+        raise ConfigError(f"The policy is for {ours}, and the environment has {theirs}.")
+    game = open_game(env)
+    for agent in game.possible_agents or ():
+        if policy[agent].action_space != (space := game.space("action", agent)):
+            raise ConfigError(
+                f"The policy's action space is {policy[agent].action_space}, but {agent!r} has "
+                f"{space}."
+            )
 
 
 def trusted_config(saved: checkpoint.Checkpoint) -> Config:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfrl.base import files
 from tfrl.base.errors import ConfigError, import_extra
+from tfrl.envs.games import FromModule
 
 # A GIF is held in memory until it is written.
 MAX_FRAMES = {".gif": 1000, ".mp4": 20_000}
@@ -47,6 +48,10 @@ class Filmed:
         result = self._env.step(action)
         self._draw()
         return result
+
+    @property
+    def agent_returns(self) -> Any:
+        return self._env.agent_returns
 
     def _draw(self) -> None:
         self._count += 1
@@ -107,6 +112,8 @@ class Filmed:
 
 def drawing(maker: Any, env_config: Mapping[str, Any] | None) -> Any:
     """`env_config` with the argument that makes a Gymnasium id draw, if it takes one."""
+    if isinstance(maker, FromModule):
+        return {**(env_config or {}), "render_mode": "rgb_array"}
     entry = getattr(getattr(maker, "spec", None), "entry_point", None)
     if isinstance(entry, str):
         entry = gymnasium.envs.registration.load_env_creator(entry)

@@ -39,6 +39,8 @@ def main() -> None:
             f"(deviation {scores['episode_reward_std']:.3g}, lowest {min(scores['returns']):.4g}, "
             f"highest {max(scores['returns']):.4g}); mean length {scores['episode_len_mean']:.4g}."
         )
+        for key in (key for key in scores if key.startswith("agent_reward_mean/")):
+            print(f"  {key.partition('/')[2]}: {scores[key]:.4g}")
 
 
 def run() -> None:

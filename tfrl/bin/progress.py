@@ -70,6 +70,8 @@ def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
     ]
     if SCORE in result:
         parts.append(f"evaluation {result[SCORE]:.4g}")
+    if "self_play/rating" in result:
+        parts.append(f"rating {result['self_play/rating']:.0f}")
     if "holdout_loss" in result:
         parts.append(f"held-out loss {result['holdout_loss']:.4g}")
     if result["num_worker_restarts"]:

@@ -40,7 +40,9 @@ _LIMITS = {
 
 def define_flags() -> None:
     flags.DEFINE_string("algo", None, f"One of {', '.join(plain.CONFIGS)}; by default ppo.")
-    flags.DEFINE_string("env", None, "A Gymnasium id, module:id or module:callable.")
+    flags.DEFINE_string(
+        "env", None, "A Gymnasium id, module:id, module:callable or a PettingZoo module."
+    )
     flags.DEFINE_string(
         "data", None, "Logged episodes for dt, bc, dqn or sac: a file, folder or glob."
     )

@@ -1,6 +1,7 @@
 """Settings that every algorithm has, and those of every algorithm that samples."""
 
 import math
+from types import ModuleType
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -34,8 +35,8 @@ class Config(Settings):
     if_absent: ClassVar[dict[str, Any]] = {}
 
     env: Any = None
-    """A Gymnasium id, a registered name, `module:id`, `module:callable`, a callable, or one
-    environment itself."""
+    """A Gymnasium id, a registered name, `module:id`, `module:callable`, a PettingZoo module, a
+    callable, or one environment itself."""
     env_config: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Arguments of a Gymnasium id; the `EnvContext` of a callable."""
     wrappers: Wrappers = ()
@@ -95,6 +96,8 @@ class Config(Settings):
     @pydantic.field_validator("env", "learner")
     @classmethod
     def _name_or_callable(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, ModuleType) and info.field_name == "env":
+            return value.__name__
         is_env = info.field_name == "env" and hasattr(value, "step")
         if not (value is None or isinstance(value, str) or callable(value) or is_env):
             raise ValueError("should be a name, a class or a function")

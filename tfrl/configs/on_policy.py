@@ -1,5 +1,6 @@
 """Settings of the policy-gradient algorithms."""
 
+import re
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -7,9 +8,25 @@ import pydantic
 from tfrl.base.errors import ConfigError
 from tfrl.configs.base import Count, Fraction, Int, Positive, Schedule, Weight, Width
 from tfrl.configs.common import Keys, OnlineConfig, Steps, Workers
+from tfrl.specs.roles import NAME
 from tfrl.specs.task import MASK_KEY
 
 Epochs = Annotated[Int, pydantic.Field(ge=1, le=10_000)]
+
+
+def _as_texts(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [str(x) if type(x) is int else x for x in values]
+
+
+def _as_directory(name: str) -> str:
+    if not re.fullmatch(NAME, name, re.ASCII):
+        raise ValueError("should be a letter, then up to 63 letters, digits, _ or -")
+    return name
+
+
+Patterns = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_texts)]
+PolicyName = Annotated[str, pydantic.AfterValidator(_as_directory)]
 
 
 class PolicyGradientSettings(OnlineConfig):
@@ -83,6 +100,18 @@ class SyncSettings(GAESettings):
 
     sample_async: bool = False
     """Samples the next batch while this one is learned from; data is then one update old."""
+    policies: dict[PolicyName, Patterns] = pydantic.Field(default_factory=dict)
+    """For several agents: each policy's name, with the ids of the agents that it plays, in which
+    `*` stands for any text. By default, agents with equal spaces share one policy."""
+    policies_to_train: Patterns = ()
+    """The names of the policies that learn; by default all. The others keep their weights."""
+    agent_ids: bool = True
+    """Agents that share a policy are told which one they are."""
+    central_critic: bool | None = None
+    """The critic also sees the environment's `state()`, or else every agent's observation. It is
+    chosen for several agents, except in self-play."""
+    self_play: bool = False
+    """For a game of two players: one policy learns against itself and its past copies."""
 
 
 class PGSettings(SyncSettings):

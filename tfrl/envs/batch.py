@@ -33,7 +33,7 @@ class LoopBatch(EnvBatch):
         task.check(self.obs)
 
     def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> None:
-        chosen, resets = self._members(actions), self.is_last.tolist()
+        chosen, resets = self.task.action.members(actions), self.is_last.tolist()
         envs, write, rewards, metrics = self._envs, self._write, [0.0] * self.size, {}
         terminals, ends = np.zeros((2, self.size), bool)
         self.stepping = True
@@ -52,13 +52,6 @@ class LoopBatch(EnvBatch):
         self.stepping = False
         which: Any = slice(None) if len(active) == self.size else list(active)
         self.record(which, np.array(rewards)[which], terminals[which], ends[which], metrics)
-
-    def _members(self, actions: Sequence[np.ndarray]) -> list[Any]:
-        layout = self.task.action
-        columns = [f.members(rows) for f, rows in zip(layout.fields, actions, strict=True)]
-        if not layout.fields[0].path:
-            return columns[0]
-        return [layout.nest(leaves) for leaves in zip(*columns, strict=True)]
 
     def _writer(self) -> Callable[[int, Any], None]:
         layout, rows, first = self.task.obs, self.obs, self.task.obs.fields[0]

@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import dataclasses
+import importlib.machinery
 import inspect
 import logging
 import re
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_
 
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError, suggest
-from tfrl.envs import old_gym, suites
+from tfrl.envs import games, old_gym, suites
 from tfrl.envs.vector import FirstOfVector
 
 
@@ -53,8 +55,11 @@ def is_instance(env: Any) -> bool:
     return not isinstance(env, type) and hasattr(env, "reset") and hasattr(env, "step")
 
 
-def find_env(env: Any) -> EnvMaker:
-    """A function that makes `env`, and that works in another process without any registry."""
+def find_env(env: Any, *, trusted: bool = True) -> EnvMaker:
+    """A function that makes `env`, and that works in another process without any registry.
+
+    A name that is not `trusted` is taken for a module only if it is one of PettingZoo's own.
+    """
     if env is None:
         raise ConfigError("No environment is set: give `env`, such as --env=CartPole-v1.")
     if is_instance(env):
@@ -80,10 +85,24 @@ def find_env(env: Any) -> EnvMaker:
         return FromSpec(spec, names_module=bool(colon))
     if maker := old_gym.find_registered(name):
         return maker
+    if games.KNOWN_MODULES.fullmatch(env):
+        suites.require_games(env)
+        return games.FromModule(env)
+    if _is_module(env):
+        if not trusted:
+            raise ConfigError(f"This policy names the module {env}. If you trust it, give --env.")
+        return games.FromModule(env)
     raise ConfigError(
         f"Unknown environment {name!r}. For one that a module registers, write module:id. "
         f"{suggest(name, [*registry.ENVS, *gymnasium.registry], most=0)}".strip()
     )
+
+
+def _is_module(name: str) -> bool:
+    """Without importing anything."""
+    root, finder = name.partition(".")[0], importlib.machinery.PathFinder
+    is_name = all(part.isidentifier() for part in name.split("."))
+    return is_name and (root in sys.modules or bool(finder.find_spec(root, [*sys.path, "."])))
 
 
 def _spec(name: str) -> EnvSpec | None:
@@ -143,6 +162,8 @@ class FromSpec:
 def make_env(maker: EnvMaker, context: EnvContext) -> Any:
     """Calls `maker` in the way that it expects, and checks what comes back."""
     env = _call(maker, context)
+    if games.is_game(env):
+        return env
     for name in ("observation_space", "action_space", "reset", "step"):
         if not hasattr(env, name):
             raise ConfigError(f"{env!r} is not a Gymnasium environment: it has no `{name}`.")

@@ -37,20 +37,27 @@ def play(
             running[i] = copy.deepcopy(obs), state, rewards[i][-1]
             if (ended := terminated or truncated) or len(rewards[i]) == max_steps:
                 metrics = metrics_from(info) if ended else {}
-                finished.append(EpisodeStats(math.fsum(rewards[i]), len(rewards[i]), metrics))
+                agents = {str(k): x for k, x in getattr(envs[i], "agent_returns", {}).items()}
+                total = math.fsum(agents.values() if agents else rewards[i])
+                finished.append(EpisodeStats(total, len(rewards[i]), metrics, agents))
                 del running[i]
     return finished
 
 
 def play_one(
-    policy: Any, env: Any, seed: int | None, max_steps: int, **options: Any
+    policy: Any,
+    env: Any,
+    seed: int | None,
+    max_steps: int,
+    info_metrics: Sequence[str] = (),
+    **options: Any,
 ) -> EpisodeStats:
     """Plays through `policy.act`, exactly as a client would."""
 
     def act(steps: Sequence[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
         return [policy.act(obs, state, reward=reward, **options) for obs, state, reward in steps]
 
-    return play(act, [env], seed, max_steps)[0]
+    return play(act, [env], seed, max_steps, info_metrics)[0]
 
 
 class Recorder:

@@ -6,6 +6,7 @@ import re
 from types import ModuleType
 from typing import NamedTuple
 
+from tfrl.base import registry
 from tfrl.base.errors import ConfigError
 
 
@@ -40,6 +41,16 @@ def register(name: str) -> None:
             if suite.module == "minatar.gym":  # The others register when they are imported.
                 module.register_envs()
             _registered.add(suite.module)
+
+
+def require_games(module: str) -> None:
+    """Imports a module of PettingZoo's or MPE2's, or says what to install."""
+    package, family = module.split(".")[:2]
+    _imported(_Suite("", package, package), module)
+    try:
+        registry.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f"{module}: {error}. Run `pip install '{package}[{family}]'`.") from None
 
 
 def _imported(suite: _Suite, name: str) -> ModuleType:

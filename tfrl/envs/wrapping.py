@@ -50,7 +50,7 @@ class Wrapped:
 
 
 def find_wrapped(env: Any, wrappers: Sequence[Any], *, trusted: bool = True) -> EnvMaker:
-    """`find_env`, with wrappers. Names that are not `trusted` import nothing."""
+    """`find_env`, with wrappers. Wrappers' names that are not `trusted` import nothing."""
     maker = find_env(env)
     found = [_find(*parts(entry), trusted) for entry in wrappers]
     return Wrapped(maker, found) if found else maker

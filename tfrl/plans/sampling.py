@@ -27,6 +27,7 @@ class _Weights:
 
 
 class SamplingPlan(Plan):
+    worker_class: type = Worker
     workers_have_job = False  # If so, each runs the learner's job on what it samples.
 
     def open(self, state: Mapping[str, Any]) -> None:
@@ -40,7 +41,7 @@ class SamplingPlan(Plan):
         self.workers = Pool(
             self.hosts,
             self._indices,
-            Worker,
+            self.worker_class,
             (self._worker_spec(first),),
             self.faults,
             first_launch=first,
@@ -164,7 +165,7 @@ class SamplingPlan(Plan):
     def steps_taken(self) -> int | None:
         """For another thread: the steps of the driver's own environments, if it has any."""
         worker = None if self.config.num_workers else self.workers.local_actor(0)
-        return getattr(worker and worker.sampler.rows, "calls", None)
+        return worker.calls if worker else None
 
     def local_envs(self) -> list[Any]:
         worker = None if self.config.num_workers else self.workers.local_actor(0)
@@ -230,16 +231,23 @@ class SamplingPlan(Plan):
             weights.shared = self.hosts.share(weights.vector)
         news = None if self._sent.get(index) == has else weights.shared
         self._sent[index] = has
-        stages = self.stages.get(f"worker{index}", ())
         return self.workers.submit(
-            index, "sample", news, weights.version, columns, self.stats.timesteps, stages
+            index, "sample", news, weights.version, columns, self.stats.timesteps, self._hint(index)
         )
+
+    def _hint(self, index: int) -> Any:
+        """The last argument of a worker's `sample`."""
+        return self.stages.get(f"worker{index}", ())
+
+    def _totals(self, sample: Sample) -> tuple[int, float]:
+        """Its steps, and the sum of their rewards."""
+        fragment = sample.fragment
+        return fragment.count_steps(), float(fragment.reward[1:].sum(dtype=np.float64))
 
     def _counted(self, sample: Sample) -> Sample:
         self.generators[f"worker{sample.source[0]}"] = sample.generator
         self.stages[f"worker{sample.source[0]}"] = sample.stages
-        reward = float(sample.fragment.reward[1:].sum(dtype=np.float64))
-        self.stats.add(sample.fragment.count_steps(), reward, sample.episodes)
+        self.stats.add(*self._totals(sample), sample.episodes)
         self.stats.spent["env"] += sample.env_seconds / self.config.num_samplers
         self.stats.spent["act"] += sample.act_seconds / self.config.num_samplers
         return sample

@@ -1,5 +1,6 @@
 """A sampler fills a fragment: with a call to the policy at each step, or all inside the graph."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -60,7 +61,7 @@ class PythonSampler(Sampler):
         self, spec: WorkerSpec, network: Actor, rows: EnvBatch, random: np.random.Generator
     ) -> None:
         super().__init__(spec, network, rows, random)
-        self._act = Compiled(self._act_on, compile=spec.compile, xla=spec.xla)
+        self._act = Compiled(functools.partial(act_on, network), compile=spec.compile, xla=spec.xla)
         self.carry = tf.constant(network.initial_state(rows.size))
 
     def run(self, active: Sequence[int]) -> Fragment:
@@ -73,7 +74,7 @@ class PythonSampler(Sampler):
             self._record(fragment, t)
             signals[t, :, 0], signals[t, :, 1] = rows.reward, rows.is_first
             state, chosen, *actions = self._act(state, signals[t], *(x[t] for x in fragment.obs))
-            chosen = _finite(chosen.numpy())
+            chosen = require_finite(chosen.numpy())
             fragment.log_prob[t], fragment.action[t] = chosen[:, 0], chosen[:, 1:]
             self.steps += 1
             began = time.perf_counter()
@@ -94,12 +95,16 @@ class PythonSampler(Sampler):
         fragment.reward[t], fragment.terminated[t] = rows.reward, rows.terminated
         fragment.is_first[t], fragment.is_last[t] = rows.is_first, rows.is_last
 
-    def _act_on(self, state: tf.Tensor, signals: tf.Tensor, *obs: tf.Tensor) -> list[tf.Tensor]:
-        network = self.network
-        reward, is_first, noise = signals[:, 0], signals[:, 1] > 0, signals[:, 2:]
-        step = network.step(network.task.actor_fields(obs), reward, is_first, state, noise)
-        chosen = tf.concat([step.log_prob[:, None], step.raw_action], 1)
-        return [step.state, chosen, *network.actions.to_tensors(step.action)]
+
+def act_on(
+    network: Actor, state: tf.Tensor, signals: tf.Tensor, *obs: tf.Tensor
+) -> list[tf.Tensor]:
+    """`signals` is the reward, `is_first` and the noise. Gives the next state, the log-probability
+    beside the raw action, and the action's fields."""
+    reward, is_first, noise = signals[:, 0], signals[:, 1] > 0, signals[:, 2:]
+    step = network.step(network.task.actor_fields(obs), reward, is_first, state, noise)
+    chosen = tf.concat([step.log_prob[:, None], step.raw_action], 1)
+    return [step.state, chosen, *network.actions.to_tensors(step.action)]
 
 
 class GraphSampler(Sampler):
@@ -132,7 +137,7 @@ class GraphSampler(Sampler):
             for column, leaf in zip(rows.obs, fragment.obs, strict=True):
                 column[which] = leaf[t]
             rows.record(which, fragment.reward[t], fragment.terminated[t], fragment.is_last[t], {})
-        _finite(fragment.log_prob)
+        require_finite(fragment.log_prob)
         return fragment
 
     def envs_changed(self) -> None:
@@ -197,7 +202,7 @@ class GraphSampler(Sampler):
         return [tf.cast(layout.pick(obs, field.path), field.dtype) for field in layout.fields]
 
 
-def _finite(outputs: np.ndarray) -> np.ndarray:
+def require_finite(outputs: np.ndarray) -> np.ndarray:
     if not np.isfinite(outputs).all():
         raise DataError("The policy's output is not finite. Check its weights, or lower `lr`.")
     return outputs

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tfrl.envs.making import EnvMaker
+import numpy as np
+
+from tfrl.envs.making import EnvContext, EnvMaker
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,3 +33,17 @@ class WorkerSpec:
     compile: bool
     xla: bool
     first_replacement: int  # Launches from this one on take the place of a worker that failed.
+
+    def context(self, worker: int, index: int, launch: int) -> EnvContext:
+        return EnvContext(
+            self.env_config,
+            worker,
+            index,
+            num_workers=self.num_workers,
+            recreated_worker=launch >= self.first_replacement,
+        )
+
+    def first_seed(self, launch: int) -> int:
+        """A worker's environment i is seeded with this plus i."""
+        seed = int(np.random.default_rng([self.seed, 0]).integers(2**30))
+        return seed + launch * self.num_envs % 2**30

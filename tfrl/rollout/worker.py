@@ -157,6 +157,11 @@ class Worker:
         )  # Or its episodes would follow `fn`'s seed.
         return result
 
+    @property
+    def calls(self) -> int | None:
+        """How many have been made into its environments, where they are counted."""
+        return getattr(self.sampler.rows, "calls", None)
+
     def progress(self) -> int | None:
         return self.sampler.progress()
 
@@ -207,9 +212,7 @@ class Worker:
         spec, network, first = self.spec, self.network, self.envs[0]
         if isinstance(first, graph.GraphEnv):
             return GraphSampler(spec, network, first, self._random)
-        # Environment i is seeded with this plus i.
-        seed = int(np.random.default_rng([spec.seed, 0]).integers(2**30))
-        seed += self.launch * spec.num_envs % 2**30
+        seed = spec.first_seed(self.launch)
         if isinstance(first, VectorEnv):
             batch: Any = VectorBatch(first, network.task.full, seed, spec.info_metrics)
         elif self._processes:
@@ -222,13 +225,7 @@ class Worker:
         return PythonSampler(spec, network, batch, self._random)
 
     def _context(self, index: int) -> EnvContext:
-        return EnvContext(
-            self.spec.env_config,
-            self.index,
-            index,
-            num_workers=self.spec.num_workers,
-            recreated_worker=self.launch >= self.spec.first_replacement,
-        )
+        return self.spec.context(self.index, index, self.launch)
 
     def _make_env(self, index: int) -> Any:
         env = make_env(self.spec.env, self._context(index))

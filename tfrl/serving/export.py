@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,22 @@ from tfrl.serving import graph_inputs, layout, probes, runtimes, saved_model, ve
 from tfrl.serving.live import live_policy
 from tfrl.serving.signatures import signatures
 from tfrl.specs.description import Description
+from tfrl.specs.roles import Role
 
 _ONNX_OPSET = 17
 
 
 def export_network(
-    network: Actor, config: Config, export_dir: str | Path, format: str = "saved_model"
+    network: Actor,
+    config: Config,
+    export_dir: str | Path,
+    format: str = "saved_model",
+    role: Role | None = None,
 ) -> Path:
     """Adds the next numbered version to `export_dir`. It appears whole and right, or not at all."""
     base = Path(export_dir).expanduser()
     layout.require_room(base, format)
-    live = live_policy(network, config.replace(xla=False))  # A few steps would not repay XLA.
+    live = live_policy(network, config.replace(xla=False), role)  # A few steps would not repay XLA.
     about = dataclasses.replace(live.description, weights_digest=_digest(network))
     with files.writing(f"the export {base}"), layout.drafting(base) as draft:
         with _explaining(format):
@@ -45,6 +50,17 @@ def export_network(
         if problem:
             raise CheckpointError(f"Nothing was exported to {base}: {problem}.")
         return layout.publish(draft, base)
+
+
+def export_team(
+    actors: Mapping[Role, Actor], config: Config, export_dir: str | Path, format: str
+) -> Path:
+    """Adds a version to each policy's own directory in `export_dir`, which it gives."""
+    base = Path(export_dir).expanduser()
+    layout.require_team_room(base, [role.name for role in actors], format)
+    for role, actor in actors.items():
+        export_network(actor, config, base / role.name, format, role)
+    return base
 
 
 def _digest(network: Actor) -> str:

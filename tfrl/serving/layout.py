@@ -5,13 +5,14 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tfrl.base import files
 from tfrl.base.errors import CheckpointError, ConfigError, suggest
 from tfrl.configs.sizes import MAX_STATE
 from tfrl.specs.description import Description
+from tfrl.specs.roles import Role
 
 DESCRIPTION = "assets.extra/tfrl.json"
 CHECKSUMS = "assets.extra/SHA256SUMS"
@@ -44,6 +45,27 @@ def require_room(base: Path, format: str) -> None:
         raise ConfigError(
             f"{base} holds {format_of(latest)} exports. Give {format} an `export_dir` of its own."
         )
+
+
+def find_team(path: Path) -> list[Path]:
+    """The highest version of each policy, if `path` holds a directory for each."""
+    inside = sorted(x for x in path.iterdir() if x.is_dir()) if path.is_dir() else []
+    versions = [find(x) for x in inside if files.numbered(x)]
+    return [version for version in versions if version and read_role(version)]
+
+
+def read_role(version: Path) -> Role | None:
+    with reading(version):
+        text = files.read_at_most(version / DESCRIPTION, MAX_TEXT_BYTES)
+        return Description.from_text(text, version).role
+
+
+def require_team_room(base: Path, names: Collection[str], format: str) -> None:
+    others = [x.parent for x in find_team(base) if x.parent.name not in names]
+    if found := find(base) or next(iter(others), None):
+        raise ConfigError(f"{found} is another policy's export. Give this team a new `export_dir`.")
+    for name in names:
+        require_room(base / name, format)
 
 
 @contextlib.contextmanager

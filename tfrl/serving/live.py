@@ -12,14 +12,16 @@ import numpy as np
 from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.configs.wrappers import parts
+from tfrl.envs.games import KNOWN_MODULES
 from tfrl.models.actor import Actor
 from tfrl.ops.compiling import Compiled
 from tfrl.serving.policy import Policy
 from tfrl.serving.signatures import signatures
 from tfrl.specs.description import Description
+from tfrl.specs.roles import Role
 
 
-def describe(network: Actor, config: Config) -> Description:
+def describe(network: Actor, config: Config, role: Role | None = None) -> Description:
     return Description(
         task=network.task,
         state_size=network.state_size,
@@ -28,6 +30,7 @@ def describe(network: Actor, config: Config) -> Description:
         extra_inputs=dict(network.extra_inputs),
         return_range=network.return_range.numpy().tolist() if network.extra_inputs else None,
         algo=config.algo,
+        role=role,
         wrappers=[_described(entry) for entry in config.wrappers],
         **_environment(config),
     )
@@ -49,11 +52,12 @@ def _environment(config: Config) -> dict[str, Any]:
     except (TypeError, ValueError):
         exact = False
     # Exporting a run does not import the module that registers its id.
-    known = exact and (name in gymnasium.registry or re.fullmatch(r".+-v\d+", name))
+    is_id = name in gymnasium.registry or re.fullmatch(r".+-v\d+", name)
+    known = exact and (is_id or KNOWN_MODULES.fullmatch(name))
     return {"env": name, "env_config": config.env_config} if known else {}
 
 
-def live_policy(network: Actor, config: Config) -> Policy:
+def live_policy(network: Actor, config: Config, role: Role | None = None) -> Policy:
     """A policy that acts with the network's current weights."""
     table = signatures(network)
 
@@ -65,7 +69,7 @@ def live_policy(network: Actor, config: Config) -> Policy:
         outputs = compiled(signature, len(inputs["state"]))(inputs)
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
-    policy = Policy(describe(network, config), run)
+    policy = Policy(describe(network, config, role), run)
     policy.trained_in = config.env, config.env_config
     policy.own_wrappers = config.wrappers
     return policy

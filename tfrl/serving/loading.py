@@ -15,40 +15,71 @@ from tfrl.configs.offline import DTSettings
 from tfrl.serving import address, layout, runtimes
 from tfrl.serving.client import RemotePolicy
 from tfrl.serving.policy import Policy
+from tfrl.serving.team import TeamPolicy
+from tfrl.specs.roles import Role
 from tfrl.storage import checkpoint
 
 
-def load_policy(source: str | Path) -> Policy:
+def load_policy(source: str | Path, agent: Any = None) -> Policy:
     """A policy from an export, a run directory, a checkpoint or a server.
 
-    A server's address is `http://HOST:8501/v1/models/NAME` or `grpc://HOST:8500/NAME`; see
-    docs/serving.md for versions, deadlines and TLS.
+    Args:
+      source: A path, or a server's address: `http://HOST:8501/v1/models/NAME` or
+        `grpc://HOST:8500/NAME`. See docs/serving.md for versions, deadlines and TLS.
+      agent: With several agents, the id of the one to act for. Keep one state for each.
     """
+    policies = load_policies(source)
+    role = policies[0].description.role
+    if agent is not None and not role:
+        raise ConfigError(f"`agent` is {agent!r}, but {source} is the policy of a single agent.")
+    if agent is None and len(policies) > 1:
+        agents = ", ".join(x for each in TeamPolicy(policies).roles for x in each.agents)
+        raise ConfigError(f"{source} has several policies. Give `agent`, one of: {agents}.")
+    return policies[0] if agent is None else TeamPolicy(policies)[agent]
+
+
+def load_policies(source: str | Path) -> list[Policy]:
+    """One, unless `source` holds a whole team."""
     if address.is_address(source):
-        return RemotePolicy(address.parse(str(source)))
-    if version := layout.find(_path(source)):
-        return runtimes.load(version)
-    network, config = load_network(checkpoint.read(source))
+        return [RemotePolicy(address.parse(str(source)))]
+    if version := layout.find(path := _path(source)):
+        return [runtimes.load(version)]
+    if not checkpoint.candidates(path) and (versions := layout.find_team(path)):
+        return [runtimes.load(version) for version in versions]
+    saved = checkpoint.read(source)
+    loaded = {role: load_network(saved, role) for role in _roles(saved)}
     from tfrl.serving.live import live_policy
 
-    policy = live_policy(network, config)
-    policy.own_wrappers = None
-    return policy
+    policies = [live_policy(network, config, role) for role, (network, config) in loaded.items()]
+    for policy in policies:
+        policy.own_wrappers = None
+    return policies
+
+
+def _roles(saved: checkpoint.Checkpoint) -> list[Role | None]:
+    return [*saved.team] or [None]
 
 
 def export(source: str | Path, export_dir: str | Path, format: str = "saved_model") -> Path:
     """Exports a run or a checkpoint as the next version in `export_dir`, and gives its path.
 
-    `format` is `saved_model`, `litert` or `onnx`.
+    `format` is `saved_model`, `litert` or `onnx`. With several agents, each policy gets a
+    directory of versions in `export_dir`, and that is the path.
     """
     path = _path(source)
-    if address.is_address(source) or (layout.find(path) and not checkpoint.candidates(path)):
+    if address.is_address(source) or (
+        not checkpoint.candidates(path) and (layout.find(path) or layout.find_team(path))
+    ):
         raise ConfigError(f"{source} is already exported. Give its run directory or checkpoint.")
     layout.require_room(Path(export_dir).expanduser(), format)
-    network, config = load_network(checkpoint.read(source))
-    from tfrl.serving.export import export_network
+    saved = checkpoint.read(source)
+    loaded = [load_network(saved, role) for role in _roles(saved)]
+    from tfrl.serving.export import export_network, export_team
 
-    return export_network(network, config, export_dir, format)
+    if not saved.team:
+        return export_network(*loaded[0], export_dir, format)
+    actors = {role: network for role, (network, _) in zip(saved.team, loaded, strict=True)}
+    return export_team(actors, loaded[0][1], export_dir, format)
 
 
 def _path(source: Any) -> Path:
@@ -57,21 +88,25 @@ def _path(source: Any) -> Path:
     return Path(source).expanduser()
 
 
-def load_network(saved: checkpoint.Checkpoint) -> tuple[Any, Config]:
+def load_network(saved: checkpoint.Checkpoint, role: Role | None = None) -> tuple[Any, Config]:
+    if saved.team and not role:
+        raise ConfigError(f"{saved.path} has several agents, and this needs the run of one.")
+    task, prefix = (saved.team[role], f"/policies/{role.name}") if role else (saved.task, "")
     config = plain.from_plain(saved.config)
     plain.refuse_unsaved(config.model, "model")
     resolved = config.replace(model=resolve_model(config.model, may_import=False))
     if isinstance(config, DTSettings) and None in (config.horizon, config.target_return):
         raise CheckpointError(f"{saved.path} is damaged: it lacks `horizon` or `target_return`.")
-    sizes.require_room_to_act(config, saved.task, saved.arrays_file)
-    values = {k: x for k, x in saved.arrays("model").items() if not k.startswith("critic/")}
+    sizes.require_room_to_act(config, task, saved.arrays_file)
+    arrays = saved.arrays(f"model{prefix}")
+    values = {k: x for k, x in arrays.items() if not k.startswith("critic/")}
     for name, value in values.items():
         if value.dtype.kind not in "biuf" or np.isnan(value).any():
             raise CheckpointError(f"{saved.path} is damaged: the weight {name!r} is not numbers.")
     require_keras()
     from tfrl.ops import weights
 
-    network = pkgutil.resolve_name(config.learner_class).make_actor(resolved, saved.task)
+    network = pkgutil.resolve_name(config.learner_class).make_actor(resolved, task)
     network.explore(config.epsilon_at(saved.state["tally"]["timesteps"], 0))
     weights.set_weights(weights.named_variables(network), values)
     return network, config

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfrl.base.errors import CheckpointError, check_version
+from tfrl.specs.roles import Role
 from tfrl.specs.task import Task
 
 FORMAT_VERSION = 1
@@ -26,10 +27,12 @@ class Description:
     # What observations have passed through, in the form of the setting. A client must do the same.
     wrappers: list[Any] = dataclasses.field(default_factory=list)
     weights_digest: str | None = None  # Tells apart exports that were given the same number.
+    role: Role | None = None  # The agents that it plays, if it is one policy of a team.
 
     def to_text(self) -> str:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        task = values.pop("task")
+        task, role = values.pop("task"), values.pop("role")
+        values |= {"role": role.to_json()} if role else {}
         tensors = {
             f"{kind}_tensors": [
                 {"name": f.name, "path": f.path, "shape": f.shape, "dtype": f.dtype.name}
@@ -59,6 +62,7 @@ class Description:
                 env_config=dict(values["env_config"]),
                 wrappers=list(values.get("wrappers", ())),
                 weights_digest=values.get("weights_digest"),
+                role=Role.from_json(values["role"]) if "role" in values else None,
             )
         except CheckpointError:
             raise

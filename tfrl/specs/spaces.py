@@ -174,6 +174,13 @@ class Layout:
         pairs = zip(self.fields, leaves, strict=True)
         return self.nest([field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs])
 
+    def members(self, leaves: Sequence[np.ndarray]) -> list[Any]:
+        """`[N, ...]` fields of actions, as N that an environment expects."""
+        columns = [field.members(rows) for field, rows in zip(self.fields, leaves, strict=True)]
+        if not self.fields[0].path:
+            return columns[0]
+        return [self.nest(row) for row in zip(*columns, strict=True)]
+
     def pick(self, value: Any, path: Path) -> Any:
         """The part of a nested value that `path` leads to."""
         space: Any = self.space

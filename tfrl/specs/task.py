@@ -11,6 +11,7 @@ from tfrl.base.errors import ConfigError, DataError, suggest
 from tfrl.specs import spaces
 
 MASK_KEY = "action_mask"
+_ACTORS = "observation"  # In `Task.full`, the key of an observation that is no Dict.
 
 
 class Task:
@@ -62,6 +63,7 @@ class Task:
         if not self.critic_spaces:
             return self
         own: Any = self.obs.space
+        own = own if isinstance(own, gymnasium.spaces.Dict) else {_ACTORS: own}
         return Task(
             gymnasium.spaces.Dict([*own.items(), *self.critic_spaces.items()]), self.action.space
         )
@@ -150,6 +152,13 @@ class Task:
                 raise ConfigError(
                     f"The policy's {kind} space is {own.space}, but {name} has {theirs.space}."
                 )
+
+
+def with_critics(obs: Any, critics: Mapping[Any, Any]) -> Any:
+    """An observation of `Task.full`, from the actor's and the values of the critic's keys."""
+    if not critics:
+        return obs
+    return {**(obs if isinstance(obs, Mapping) else {_ACTORS: obs}), **critics}
 
 
 def require_keys(space: gymnasium.Space, keys: Collection, setting: str) -> None:

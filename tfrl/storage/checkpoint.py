@@ -22,6 +22,7 @@ import numpy as np
 from tfrl.base import files
 from tfrl.base.errors import CheckpointError, ConfigError, check_version
 from tfrl.configs import text
+from tfrl.specs.roles import Role, Team
 from tfrl.specs.task import Task
 
 FORMAT_VERSION = 1
@@ -42,6 +43,7 @@ class Checkpoint:
     task: Task
     state: dict[str, Any]
     arrays_file: Path
+    team: Team = dataclasses.field(default_factory=dict)  # Then `task` is its first policy's.
 
     def arrays(self, group: str) -> dict[str, np.ndarray]:
         """The arrays of `model`, `learner` or `plan`."""
@@ -89,6 +91,7 @@ def write(
     task: Task,
     state: Mapping[str, Any],
     groups: Mapping[str, Mapping[str, np.ndarray]],
+    team: Team | None = None,
 ) -> None:
     arrays: Any = {f"{g}/{name}": x for g, group in groups.items() for name, x in group.items()}
     arrays_file = directory / f"arrays-{uuid.uuid4().hex[:8]}.npz"
@@ -100,6 +103,7 @@ def write(
             "format_version": FORMAT_VERSION,
             "config": text.dump(config).split("\n"),  # YAML keeps infinities and numbers as keys.
             **task.to_json(),
+            **({"team": [x.to_json() | team[x].to_json() for x in team]} if team else {}),
             "state": state,
             "arrays": arrays_file.name,
             "arrays_sha256": files.digest(arrays_file),
@@ -159,6 +163,7 @@ def _read(directory: Path) -> Checkpoint:
             raise ValueError(f"it names the file {manifest['arrays']!r}")
         config = dict(text.parse("\n".join(manifest["config"]), source))
         task, state = Task.from_json(manifest), dict(manifest["state"])
+        team = {Role.from_json(x): Task.from_json(x) for x in manifest.get("team", ())}
         if not 0 <= operator.index(state["tally"]["timesteps"]) < 2**63:
             raise ValueError("its count of steps is impossible")
         source = directory / manifest["arrays"]
@@ -168,7 +173,7 @@ def _read(directory: Path) -> Checkpoint:
         raise
     except Exception as error:  # Damage shows in too many ways to list.
         raise DamagedError(f"{source} is damaged: {type(error).__name__}: {error}.") from None
-    return Checkpoint(directory, config, task, state, source)
+    return Checkpoint(directory, config, task, state, source, team)
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:

@@ -24,6 +24,7 @@ from tfrl.plans.stats import RunStats
 from tfrl.serving.export import export_network
 from tfrl.serving.live import live_policy
 from tfrl.serving.policy import Policy
+from tfrl.specs.roles import Team
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training import runtime
@@ -37,12 +38,14 @@ _log = logging.getLogger("tfrl")
 class Algorithm:
     """Made by `config.build()` or `tfrl.restore`. Leaving a `with` block calls `stop()`."""
 
+    team: Team = {}  # noqa: RUF012  With several agents.
+
     def __init__(
         self, config: Config, resolved: Config, task: Task, saved: checkpoint.Checkpoint | None
     ) -> None:
         """`resolved` is `config` with objects in place of names."""
         self.config = config
-        learner, plan = map(pkgutil.resolve_name, (config.learner_class, config.plan_class))
+        learner = pkgutil.resolve_name(config.learner_class)
         custom = resolved.learner or learner
         if not (isinstance(custom, type) and issubclass(custom, learner)):
             raise ConfigError(
@@ -50,10 +53,9 @@ class Algorithm:
             )
         state = saved.state if saved else {}
         self.stats = RunStats(config.metrics_window, state.get("tally"))
-        make_actor = functools.partial(runtime.make_actor, resolved.without_data(), task)
-        self.network = make_actor()
-        self.network.explore(config.epsilon_at(self.stats.timesteps, 0))
-        self.learner: Learner = custom(resolved, self.network)
+        self.learner: Learner
+        make_actor, self.learner, plan = self._parts(resolved, task, custom)
+        self.network = self.learner.network
         self._variables = self.learner.weights
         if saved:
             with saved.fitting(to_plain(config)):
@@ -80,6 +82,13 @@ class Algorithm:
         except BaseException:
             self.stop()
             raise
+
+    def _parts(self, config: Any, task: Any, learner: type) -> tuple[Callable[[], Any], Any, type]:
+        """What makes an actor in any process, the learner, and the plan's class."""
+        make_actor = functools.partial(runtime.make_actor, config.without_data(), task)
+        network = make_actor()
+        network.explore(config.epsilon_at(self.stats.timesteps, 0))
+        return make_actor, learner(config, network), pkgutil.resolve_name(config.plan_class)
 
     def train(self) -> dict[str, float]:
         """Runs one iteration, and gives its result: a flat dict of plain numbers."""
@@ -282,8 +291,8 @@ class Algorithm:
             groups["plan"] = self.plan.arrays() | weights.prefixed("learner", in_flight)
         else:
             state["plan"] = self.plan.state() | {"in_flight": False}
-        task = self.network.task
-        return lambda path: checkpoint.write(path, to_plain(self.config), task, state, groups)
+        parts = self.network.task, state, groups, self.team
+        return lambda path: checkpoint.write(path, to_plain(self.config), *parts)
 
     def export(self, export_dir: str | Path, format: str = "saved_model") -> Path:
         """Writes the next version in `export_dir`, as `tfrl.export` does, and gives its path."""

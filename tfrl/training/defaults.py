@@ -18,6 +18,7 @@ from tfrl.specs.task import Task
 CHOSEN: tuple[str, ...] = "num_envs_per_worker", "train_batch_size", "num_epochs", "lr"
 CHOSEN += "training_intensity", "burn_in", "replay_capacity", "critic_hidden", "critic_warmup"
 CHOSEN += "prioritized_replay", "clip_rewards", "stacked_frames", "entropy_coeff"
+CHOSEN += "central_critic", "policies", "agent_ids", "self_play"
 CHOSEN_IN_MODEL: tuple[str, ...] = "hidden", "head_hidden", "activation", "shortcut", "units"
 CHOSEN_IN_MODEL += "image_encoder", "channels_first"
 # Large updates while there is much to learn, and then small ones, so that what is learned stays.

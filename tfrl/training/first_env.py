@@ -13,10 +13,12 @@ from tfrl.base import machine
 from tfrl.base.errors import ConfigError
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.envs import probe
+from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, FromSpec, StartingWith, close_env, make_env
 from tfrl.envs.vector import FirstOfVector
 from tfrl.envs.wrapping import Wrapped, atari, shows_atari_screen
 from tfrl.specs.task import Task
+from tfrl.training import team_setup
 
 # A copy's (seconds to make, megabytes, seconds a step) from which a worker has only so many. The
 # steps are coarse, so that the same environment gets the same number on a busier machine.
@@ -36,7 +38,13 @@ class FirstEnv:
         self._step_seconds: float | None = None
         self._maker = StartingWith(self._env, config.env)
         cleanup.callback(self._close)
-        self.task = Task.of(self._env, config.ignore_keys, getattr(config, "critic_keys", ()))
+        self.game = open_game(self._env) if is_game(self._env) else None
+        self.team = team_setup.find_team(config, self.game) if self.game else {}
+        if self.team:  # Defaults follow the policy with the most to read.
+            self.task = max(self.team.values(), key=lambda task: task.full.obs.width)
+        else:
+            team_setup.refuse_team_settings(config)
+            self.task = Task.of(self._env, config.ignore_keys, getattr(config, "critic_keys", ()))
         if shows_atari_screen(self._env):
             _log.warning("These are Atari's raw frames. For the usual ones, set wrappers=[atari].")
         # One that is written in TensorFlow stands for any number of copies.
@@ -112,7 +120,7 @@ class FirstEnv:
 
     def _step(self) -> float:
         if self._step_seconds is None:
-            self._step_seconds = probe.step_seconds(self._env)
+            self._step_seconds = 0.0 if self.game else probe.step_seconds(self._env)
         return self._step_seconds
 
     def _make(self, index: int) -> Any:

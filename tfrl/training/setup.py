@@ -19,7 +19,7 @@ from tfrl.datasets import training_data
 from tfrl.envs.wrapping import find_wrapped
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
-from tfrl.training import defaults, runtime
+from tfrl.training import defaults, runtime, team_setup
 from tfrl.training.first_env import FirstEnv
 
 if TYPE_CHECKING:
@@ -49,6 +49,10 @@ def build(
         if env is not None:
             first = FirstEnv(resolved, cleanup)
             task, (config, resolved) = first.task, _fitted(config, resolved, first)
+            if first.game:
+                return _build_team(config, resolved, first, saved)
+        if saved and saved.team:
+            raise ConfigError(f"{saved.path} has several agents, and this environment has one.")
         if saved:
             saved.task.require_match(task := task or saved.task, "the environment")
             task = Task(saved.task.obs.space, saved.task.action.space, task.critic_spaces)
@@ -77,10 +81,31 @@ def build(
         return Algorithm(config, resolved, task, saved)
 
 
+def _build_team(
+    config: Config, resolved: Config, first: FirstEnv, saved: checkpoint.Checkpoint | None
+) -> "Algorithm":
+    assert first.game
+    if saved:
+        team_setup.require_same_team(saved, first.team)
+    for notice in resolved.notices():
+        _log.warning(notice)
+    for task in first.team.values():
+        sizes.require_room_to_train(resolved, task.full, saved.arrays_file if saved else None)
+    sizes.require_pictures(config.model, first.task.full)
+    runtime.prepare(resolved, first.task.full)
+
+    from tfrl.training.team_algorithm import TeamAlgorithm  # It loads TensorFlow.
+
+    return TeamAlgorithm(config, resolved, first.team, first.game.takes_turns, saved)
+
+
 def _fitted(config: Config, resolved: Any, first: FirstEnv) -> tuple[Config, Config]:
     """Both configs, with the settings that follow from the environment."""
     if isinstance(config, OnlineConfig):
         resolved = resolved.replace(**first.vector_settings())
+        if first.team:
+            fixed = team_setup.fixed_settings(config, first.team)
+            config, resolved = config.replace(**fixed), resolved.replace(**fixed)
         is_given = "num_envs_per_worker" in resolved.model_fields_set
         most = None if is_given else first.most_copies()
         chosen = defaults.choose(resolved, first.task, most, first.is_graph)
@@ -171,7 +196,8 @@ def with_model_of(saved: checkpoint.Checkpoint, config: Config) -> Config:
         for module in config.imports:
             registry.import_module(module)
         find_wrapped(config.env, stored.wrappers, trusted=False)
-    return _keeping(config, saved, ["ignore_keys", "wrappers", *unit, *critics])
+    team = ["policies", "agent_ids", "central_critic"] * bool(saved.team)
+    return _keeping(config, saved, ["ignore_keys", "wrappers", *unit, *critics, *team])
 
 
 def start_from(path: str | Path, config: Config) -> "Algorithm":
@@ -180,6 +206,7 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
     config = with_model_of(saved, config)
     with contextlib.ExitStack() as cleanup:
         algorithm = cleanup.enter_context(build(config, default_task=saved.task))
+        team_setup.require_same_team(saved, algorithm.team)
         saved.task.require_match(algorithm.network.task, "the environment")
         arrays = saved.arrays("model")
         if getattr(config, "initial_temperature", None):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.base.errors import import_extra
 from tfrl.base.registry import register_env
+from tfrl.compat.rllib.agents import MultiAgentEnv, ParallelPettingZooEnv, PettingZooEnv, PolicySpec
 from tfrl.compat.rllib.algorithm import Algorithm, get_algorithm_class
 from tfrl.compat.rllib.builder import (
     A2CConfig,
@@ -68,8 +69,12 @@ __all__ = [
     "IMPALAConfig",
     "ImpalaConfig",
     "ModelCatalog",
+    "MultiAgentEnv",
     "PGConfig",
     "PPOConfig",
+    "ParallelPettingZooEnv",
+    "PettingZooEnv",
+    "PolicySpec",
     "SACConfig",
     "SampleBatch",
     "StatelessCartPole",

@@ -71,6 +71,8 @@ class Algorithm:
         saved = checkpoints.read(checkpoint)
         name = getattr(cls, "name", saved.config["algo"])
         config = BUILDERS[name].from_dict(checkpoints.read_config(saved.path))
+        if saved.team:
+            config.update_from_dict({k: saved.config[k] for k in ("policies", "policies_to_train")})
         plain.refuse_unsaved(config.update_from_dict(changes).to_dict())
         return get_algorithm_class(name)(config, from_checkpoint=saved.path)
 
@@ -124,7 +126,9 @@ class Algorithm:
         recent, trained = self.tfrl.stats.to_json()["recent"], flat["timesteps_total"]
         if self.name in ("dqn", "apex", "sac"):
             trained = int(self.tfrl.learner.state["updates"]) * self.tfrl.config.batch_rows
-        result = results.with_rllib_keys(flat, self._start, before, recent, trained)
+        result = results.with_rllib_keys(
+            flat, self._start, before, recent, trained, [*self.tfrl.team]
+        )
         interval = self._translation.evaluation and self._settings.evaluation_interval
         if interval and self.iteration % interval == 0:
             result["evaluation"] = scores = self.evaluate()["evaluation"]
@@ -229,8 +233,11 @@ class Algorithm:
         return self.get_policy().get_next_input_dict(*args, **kwargs)
 
     def get_policy(self, policy_id: str = results.POLICY) -> Any:
-        if policy_id != results.POLICY:
-            raise DataError(f"There is no policy {policy_id!r}: tfrl trains {results.POLICY!r}.")
+        names = self._policy_ids()
+        if policy_id not in names and (policy_id != results.POLICY or len(names) > 1):
+            raise DataError(f"There is no policy {policy_id!r}: tfrl trains {names}.")
+        if self.tfrl.team:
+            return Policy(self, policy_id if policy_id in names else names[0])
         if self._policy is None and self.name == "dt":
             from tfrl.compat.rllib.dt_policy import DTPolicy  # It needs TensorFlow.
 
@@ -239,13 +246,19 @@ class Algorithm:
             self._policy = DTPolicy(*spaces, self.config, self.tfrl.learner)
         return self._policy or Policy(self)
 
+    def _policy_ids(self) -> list[str]:
+        return [role.name for role in self.tfrl.team] or [results.POLICY]
+
     def get_weights(self, policies: Any = None) -> dict[str, dict[str, np.ndarray]]:
-        for policy_id in [policies] if isinstance(policies, str) else policies or ():
-            self.get_policy(policy_id)
-        return {results.POLICY: self.tfrl.get_weights()}
+        names = [policies] if isinstance(policies, str) else policies or self._policy_ids()
+        each = {name: self.get_policy(name) for name in names}
+        return {k: (x if self.tfrl.team else self.tfrl).get_weights() for k, x in each.items()}
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
-        self.tfrl.set_weights(weights.get(results.POLICY, weights))
+        if not self.tfrl.team:
+            self.tfrl.set_weights(weights.get(results.POLICY, weights))
+        for name in weights if self.tfrl.team else ():
+            self.get_policy(name).set_weights(weights[name])
 
     def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
         return self.tfrl.foreach_env(lambda env: fn(callbacks.unwatched(env)))
@@ -302,10 +315,16 @@ class Algorithm:
 class Policy:
     """What `get_policy()` gives."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm, self.config = algorithm, algorithm.config.to_dict()
-        self.observation_space = algorithm.policy.observation_space
-        self.action_space = algorithm.policy.action_space
+    def __init__(self, algorithm: Algorithm, name: str | None = None) -> None:
+        """`name` is that of one policy of a team."""
+        self._algorithm, self._name, self.config = algorithm, name, algorithm.config.to_dict()
+        self._prefix = f"policies/{name}/" if name else ""
+        self.observation_space = self._acting().observation_space
+        self.action_space = self._acting().action_space
+
+    def _acting(self) -> Any:
+        policy = self._algorithm.policy
+        return policy.policies[self._name] if self._name else policy
 
     def __getattr__(self, name: str) -> Any:
         raise lacking.attribute("Policy", name, dir(self))
@@ -315,7 +334,7 @@ class Policy:
 
     def get_initial_state(self) -> list[np.ndarray]:
         """tfrl's one opaque vector, then a number that is 1 once the episode has begun."""
-        size = self._algorithm.policy.description.state_size
+        size = self._acting().description.state_size
         return [np.zeros(size + 1, np.float32)] if self.is_recurrent() else []
 
     def compute_single_action(
@@ -342,7 +361,7 @@ class Policy:
         begun = self.is_recurrent() and any(np.any(part) for part in parts)
         if begun and [np.shape(part) for part in parts] != [self.get_initial_state()[0].shape]:
             raise DataError("`state` is opaque: pass back the list that the last call returned.")
-        action, after = self._algorithm.policy.act(
+        action, after = self._acting().act(
             obs,
             parts[0][:-1] if begun else None,
             reward=prev_reward,
@@ -361,10 +380,13 @@ class Policy:
         return np.array(actions), [], lacking.explained("dict of extra outputs", {})
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        return self._algorithm.tfrl.get_weights()
+        every, prefix = self._algorithm.tfrl.get_weights(), self._prefix
+        return {k.removeprefix(prefix): x for k, x in every.items() if k.startswith(prefix)}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._algorithm.tfrl.set_weights(weights)
+        own, prefix = self._algorithm.tfrl, self._prefix
+        others = {k: x for k, x in own.get_weights().items() if not k.startswith(prefix)}
+        own.set_weights(others | {prefix + name: x for name, x in weights.items()})
 
 
 CLASSES.update({name: type(name.upper(), (Algorithm,), {"name": name}) for name in BUILDERS})

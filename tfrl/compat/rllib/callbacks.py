@@ -13,6 +13,7 @@ from tfrl.base import registry
 from tfrl.base.errors import ConfigError
 from tfrl.compat.rllib import lacking
 from tfrl.compat.rllib.reading import Keys
+from tfrl.envs.games import is_game
 from tfrl.envs.making import EnvContext, EnvMaker, close_env, make_env
 from tfrl.envs.time_steps import as_reward
 
@@ -165,8 +166,16 @@ class _Watched(gymnasium.Env):
 
 
 def watched(maker: EnvMaker, cls: type) -> EnvMaker:
-    def make(context: EnvContext) -> _Watched:
-        return _Watched(make_env(maker, context), cls(), context.worker_index)
+    def make(context: EnvContext) -> Any:
+        if not is_game(env := make_env(maker, context)):
+            return _Watched(env, cls(), context.worker_index)
+        for name in (f"on_episode_{when}" for when in ("start", "step", "end")):
+            if getattr(cls, name, None) not in (None, getattr(DefaultCallbacks, name)):
+                raise ConfigError(
+                    f"`{name}` is not called with several agents. Put the numbers in an agent's "
+                    "last `info`, and name them in `info_metrics`."
+                )
+        return env
 
     return make
 

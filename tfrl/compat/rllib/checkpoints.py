@@ -78,6 +78,8 @@ def storable(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         name = keys.RENAMED.get(f"{prefix}{key}", f"{prefix}{key}")
         is_unused = unused_keys.why_no_effect(name) or unused_keys.refusal(name)
+        if name in ("policies", "policy_mapping_fn", "policies_to_train"):
+            continue  # The checkpoint's own config holds what they came to.
         if name == "evaluation_config" and hasattr(value, "to_dict"):  # A builder.
             value = value.to_dict()
         if name in keys.GROUPS and isinstance(value, Mapping):

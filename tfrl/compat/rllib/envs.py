@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 
 from tfrl.base import registry
+from tfrl.envs.games import KNOWN_MODULES
 from tfrl.envs.tasks import stateless_cart_pole
 
 _from_tune: dict[str, Any] = {}
@@ -28,6 +29,8 @@ def translate_env(env: Any) -> Any:
 
         if maker := tune_private.registered_env(env):
             _from_tune[env] = registry.ENVS[env] = maker
+    if KNOWN_MODULES.fullmatch(env):
+        return env
     *module, name = parts = env.split(".")
     if env in registry.ENVS or not module or not all(part.isidentifier() for part in parts):
         return env

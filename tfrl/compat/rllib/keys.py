@@ -77,6 +77,9 @@ _SPELLINGS = {
     "num_learners": "num_learner_workers",
     "num_replay_buffer_shards": "optimizer.num_replay_buffer_shards",
     "num_workers": "num_rollout_workers num_env_runners",
+    "policies": "multiagent.policies",
+    "policies_to_train": "multiagent.policies_to_train",
+    "policy_mapping_fn": "multiagent.policy_mapping_fn",
     "priority_alpha": "prioritized_replay_alpha replay_buffer_config.prioritized_replay_alpha "
     "replay_buffer_config.alpha",
     "priority_beta": "prioritized_replay_beta replay_buffer_config.prioritized_replay_beta "
@@ -101,6 +104,8 @@ CONVERTED = {
     "num_gpus num_gpus_per_learner": "`num_learners`, and a Tune trial's GPUs",
     "num_cpus_for_driver": "`num_threads`, and a Tune trial's own CPUs",
     "train_batch_size_per_learner": "`train_batch_size`",
+    "policies policy_mapping_fn policies_to_train": "`policies`, by asking the function of each "
+    "agent once, and `policies_to_train`",
     "use_kl_loss": "`kl_coeff`",
     "recreate_failed_workers restart_failed_sub_environments": "`ignore_worker_failures`",
     "initial_epsilon final_epsilon epsilon_timesteps exploration_fraction "

@@ -19,7 +19,7 @@ _INSTEAD = {
     "or `get_weights()`",
     "set_state from_state restore_from_object import_model import_policy_model_from_h5 "
     "import_model_from_h5": "Use `algo.restore(path)`, or `set_weights(weights)`",
-    "add_policy remove_policy add_module remove_module": "This layer trains one policy",
+    "add_policy remove_policy add_module remove_module": "See `policies` and `self_play`",
     "training_step learn_on_batch compute_gradients apply_gradients loss postprocess_trajectory": (
         "Change the update with a `learner` class"
     ),

@@ -81,7 +81,7 @@ class Keys:
         if key in keys.GROUPS:
             raise ConfigError(f"`{key}` should be a dict, not {reprlib.repr(value)}.")
         if name not in self._allowed and (rule := unused_keys.refusal(name)):
-            if not asks_nothing(name, meant, rule[0]):
+            if not asks_nothing(meant, rule[0]):
                 raise ConfigError(
                     f"`{key}` is {reprlib.repr(value)}, which is not supported: {rule[1]}."
                 )
@@ -169,9 +169,7 @@ class Keys:
         ]
 
 
-def asks_nothing(name: str, value: Any, harmless: tuple[Any, ...]) -> bool:
-    if name.endswith("policies") and isinstance(value, Mapping | set | list):
-        return set(value) <= {"default_policy"}
+def asks_nothing(value: Any, harmless: tuple[Any, ...]) -> bool:
     return any(_same(value, option) for option in harmless)
 
 

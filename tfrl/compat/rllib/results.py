@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfrl.specs.episode import EpisodeStats
+from tfrl.specs.roles import Role, role_of
 
 POLICY = "default_policy"
 # RLlib's name for a learner's metric -> tfrl's. The others keep their names.
@@ -70,18 +71,26 @@ def with_rllib_keys(
     before: Mapping[str, Any],
     episodes: Sequence[EpisodeStats],
     trained: int,
+    roles: Sequence[Role] = (),
 ) -> dict[str, Any]:
     """`start` and `before` hold the totals at the last restore, and at the iteration's start.
 
     `episodes` is the recent window, and `trained` counts the steps that were learned from.
     """
     steps = dict.fromkeys(_STEP_COUNTS, result["timesteps_total"]) | dict.fromkeys(TRAINED, trained)
-    sampler = episode_keys(episodes) | {
-        "episodes_this_iter": result["episodes_total"] - before["episodes"],
-        "num_episodes_lifetime": result["episodes_total"],
-    }
-    learner = _group(result, "learner/")
-    learner |= {theirs: learner[ours] for theirs, ours in _LEARNER.items() if ours in learner}
+    sampler = (
+        episode_keys(episodes)
+        | _agent_keys(episodes, roles)
+        | {
+            "episodes_this_iter": result["episodes_total"] - before["episodes"],
+            "num_episodes_lifetime": result["episodes_total"],
+        }
+    )
+    names = [role.name for role in roles] or [POLICY]
+    learners = {x: _group(result, f"learner/{x}/" if names[1:] else "learner/") for x in names}
+    for each in learners.values():
+        each |= {theirs: each[ours] for theirs, ours in _LEARNER.items() if ours in each}
+    with_stats = {name: x | {"learner_stats": dict(x)} for name, x in learners.items()}
     sampled = result["timesteps_total"] - before["timesteps"]
     nested = {
         "done": False,
@@ -98,8 +107,8 @@ def with_rllib_keys(
         "time_this_iter_s": result["time_total_s"] - before["seconds"],
         "sampler_results": dict(sampler),
         "env_runners": sampler | steps,
-        "learners": {POLICY: learner},
-        "info": steps | {"learner": {POLICY: learner | {"learner_stats": dict(learner)}}},
+        "learners": learners,
+        "info": steps | {"learner": with_stats},
     }
     if scores := _group(result, "evaluation/"):
         nested["evaluation"] = evaluation_keys(scores)
@@ -118,6 +127,25 @@ def episode_keys(episodes: Sequence[EpisodeStats]) -> dict[str, Any]:
         "custom_metrics": custom,
         **{f"policy_reward_{kind}": {} for kind in ("mean", "min", "max")},  # For several agents.
         "hist_stats": {"episode_reward": returns, "episode_lengths": lengths},
+    }
+
+
+def _agent_keys(episodes: Sequence[EpisodeStats], roles: Sequence[Role]) -> dict[str, Any]:
+    if not roles:
+        return {}
+    pairs = [pair for episode in episodes for pair in episode.agents.items()]
+    of_agents: dict[str, list[float]] = {}
+    of_policies: dict[str, list[float]] = {}
+    for agent, total in pairs:
+        of_agents.setdefault(agent, []).append(total)
+        of_policies.setdefault(role_of(agent, roles).name, []).append(total)
+    keys = {
+        f"policy_reward_{kind}": {name: reduce(xs) for name, xs in of_policies.items()}  # type: ignore[operator]
+        for kind, reduce in {"mean": statistics.fmean, "min": min, "max": max}.items()
+    }
+    return keys | {
+        "module_episode_returns_mean": dict(keys["policy_reward_mean"]),
+        "agent_episode_returns_mean": {k: statistics.fmean(xs) for k, xs in of_agents.items()},
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tfrl.base.errors import ConfigError, suggest
 from tfrl.compat.rllib import callbacks, defaults, keys, model_keys, unused_keys
+from tfrl.compat.rllib.agents import translate_agents
 from tfrl.compat.rllib.envs import translate_env
 from tfrl.compat.rllib.reading import GUIDE, Keys, asks_nothing
 from tfrl.configs import plain
@@ -62,10 +63,12 @@ def translate(algorithm: str, config: Mapping[str, Any], model: Any = None) -> T
         hooks = callbacks.find(given.take("callbacks"), given)
     num_gpus = _resources(given, values, bool(config.get("_fake_gpus")))
     evaluation = _evaluation(given, values)
-    for step in (_schedules, _filter, _atari, *_STEPS[algo]):
+    for step in (translate_agents, _schedules, _filter, _atari, *_STEPS[algo]):
         step(given, values)
     _remaining(given, values)
     values |= {name: x for name, x in defaults.implied(algo).items() if name not in values}
+    if algo in ("ppo", "a2c", "pg"):
+        values.setdefault("agent_ids", False)  # `compute_single_action` is not told the agent.
     translation = Translation(values, given.notices(), hooks, num_gpus, explore, evaluation)
     if given.refusals:
         with given.refusals.gathered():
@@ -119,7 +122,7 @@ def _evaluation(given: Keys, values: Values) -> Values:
     for name in [name for name in given.left if name.startswith("evaluation_config.")]:
         inner = name.removeprefix("evaluation_config.")
         rule = unused_keys.refusal(inner)
-        if rule and not asks_nothing(inner, given.left[name], rule[0]):
+        if rule and not asks_nothing(given.left[name], rule[0]):
             given.refuse(name, given.take(name), f"is not supported: {rule[1]}")
         elif rule or _is_known(inner):
             given.drop(name, "an evaluation plays the trained policy as it is")

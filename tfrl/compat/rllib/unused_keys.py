@@ -27,7 +27,7 @@ NO_EFFECT = {
         num_multi_gpu_tower_stacks minibatch_buffer_size microbatch_size learner_queue_timeout
         *synchronize_filters *_worker_filter_stats sync_filters_* count_steps_by policy_map_*
         policy_states_are_swappable multiagent.policy_map_* multiagent.count_steps_by
-        *policy_mapping_fn in_evaluation never_skip_update _env_runners_only _skip_learners
+        in_evaluation never_skip_update _env_runners_only _skip_learners
         _per_module_overrides worker_cls optimizer.debug optimizer.max_weight_sync_delay
         *worker_side_prioritization replay_buffer_config.no_local_replay_buffer
         replay_buffer_config.replay_buffer_shards_* replay_buffer_shards_* *replay_mode
@@ -90,8 +90,8 @@ _OFF: tuple[Any, ...] = (False, {}, [], ())
 
 # The keys -> the values that ask for nothing new, and why any other is refused.
 REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    """policies multiagent.policies *policies_to_train *observation_fn
-    algorithm_config_overrides_per_module""": (_OFF, "tfrl trains one agent"),
+    "*observation_fn": (_OFF, "a critic sees more through `central_critic`"),
+    "algorithm_config_overrides_per_module": (_OFF, "every policy has the run's settings"),
     "use_gae use_critic": ((True,), "advantages always come from GAE; see `lambda`"),
     "vtrace": ((True,), "IMPALA always uses V-trace; A2C is the same without it"),
     "replay_proportion": ((0,), "IMPALA has no replay; `num_sgd_iter` reuses a batch"),

@@ -134,5 +134,7 @@ def _require_saved_models(base: Path) -> None:
         raise ConfigError(f"{base} holds {formats.pop()} exports; a server needs saved_model.")
     if layout.format_of(base):
         raise ConfigError(f"`export_dir` is {base}, which is one version. Give its parent.")
+    if team := [str(version.parent) for version in layout.find_team(base)]:
+        raise ConfigError(f"{base} holds a team. Serve each of its policies: {', '.join(team)}.")
     reason = "holds no export" if base.exists() else "does not exist"
     raise CheckpointError(f"{base} {reason}. Write one with `tfrl export`.")

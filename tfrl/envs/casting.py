@@ -1,0 +1,154 @@
+"""From a game and the settings to its policies, and to what a central critic sees."""
+
+import contextlib
+import copy
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfrl.base.errors import ConfigError
+from tfrl.envs.games import Game, Turn
+from tfrl.specs.roles import AGENT_KEY, CENTRAL_KEY, Role, Team, matches
+from tfrl.specs.task import MASK_KEY, Task, require_keys, without_keys
+
+MAX_CENTRAL = 4096  # Numbers. More are usually pictures, which a dense layer should not get.
+_PROBED_STEPS = 200
+
+
+def cast(
+    game: Game,
+    policies: Mapping[str, Sequence[str]],
+    ignore_keys: Collection,
+    critic_keys: Collection,
+    central_size: int,
+    agent_ids: bool,
+) -> Team:
+    """Without `policies`, agents with equal spaces share one."""
+    seen = _first_turns(game)
+    agents = game.possible_agents or list(seen)
+    own = {x: (game.space("observation", x), game.space("action", x)) for x in agents}
+    groups = _given(agents, policies) if policies else _by_spaces(own)
+    team: Team = {}
+    for name, members in groups.items():
+        space, action_space = own[members[0]]
+        for other in (x for x in members if own[x] != own[members[0]]):
+            raise ConfigError(
+                f"The policy {name} cannot play both {members[0]!r}, whose spaces are "
+                f"{own[members[0]]}, and {other!r}, whose spaces are {own[other]}. Give each a "
+                "policy of its own."
+            )
+        is_dict = isinstance(space, spaces.Dict)
+        keys: Any = space.spaces if isinstance(space, spaces.Dict) else {}
+        # An agent that joins late is taken to be like the others.
+        infos = [seen[x].info for x in members if x in seen] or [x.info for x in seen.values()]
+        patterns = policies.get(name) or {re.sub(r"\d+", "*", str(x)) for x in members}
+        role = Role(
+            name,
+            tuple(map(str, members)),
+            () if game.possible_agents else tuple(sorted(patterns)),
+            has_id=agent_ids and len(members) > 1 and bool(game.possible_agents),
+            mask_in_info=MASK_KEY not in keys and any(MASK_KEY in info for info in infos),
+            nests=not is_dict,
+        )
+        if role.has_id and AGENT_KEY in keys:
+            raise ConfigError(
+                f"A shared policy is told its agent under the key {AGENT_KEY!r}, which the "
+                f"observation of {members[0]!r} has already. Rename it, or set agent_ids=false."
+            )
+        # Agents may differ, so a key applies to those that have it.
+        hidden = {key: keys[key] for key in critic_keys if key in keys}
+        space = without_keys(space, {*ignore_keys, *critic_keys} & keys.keys())
+        if central_size:
+            hidden[CENTRAL_KEY] = spaces.Box(-np.inf, np.inf, (central_size,), np.float32)
+        mask_size = int(Task(space, action_space).masked.sum())
+        team[role] = Task(role.space(space, mask_size), action_space, hidden)
+    every = [space for space, _ in own.values()]
+    for setting, named in {"ignore_keys": ignore_keys, "critic_keys": critic_keys}.items():
+        for key in named:
+            if not any(key in getattr(space, "spaces", ()) for space in every):
+                require_keys(every[0], [key], setting)
+    return team
+
+
+def _first_turns(game: Game) -> dict[Any, Turn]:
+    """Each agent's first turn in one episode of random play, as far as that is needed."""
+    seen: dict[Any, Turn] = {}
+    turns, is_over = game.reset(seed=0)[0], False
+    for step in range(_PROBED_STEPS):
+        seen = {turn.agent: turn for turn in turns if turn.is_first} | seen
+        if is_over or len(seen) == len(game.possible_agents or ()):
+            break
+        actions = {x.agent: _random_action(game, x, step) for x in turns if not x.is_last}
+        turns, _, is_over, _, _ = game.step(actions)
+    return dict(sorted(seen.items(), key=lambda pair: str(pair[0])))
+
+
+def _random_action(game: Game, turn: Turn, seed: int) -> Any:
+    space = copy.deepcopy(game.space("action", turn.agent))
+    space.seed(seed)
+    holder = turn.obs if isinstance(turn.obs, Mapping) and MASK_KEY in turn.obs else turn.info
+    if MASK_KEY in holder and isinstance(space, spaces.Discrete):
+        return space.sample(np.asarray(holder[MASK_KEY], np.int8))
+    return space.sample()
+
+
+def _given(agents: Sequence[Any], policies: Mapping[str, Sequence[str]]) -> dict[str, list[Any]]:
+    groups = {name: [x for x in agents if matches(x, each)] for name, each in policies.items()}
+    listed = ", ".join(map(str, agents))
+    for name in (name for name, members in groups.items() if not members):
+        raise ConfigError(
+            f"`policies.{name}` is {list(policies[name])}, which matches none of the agents: "
+            f"{listed}."
+        )
+    for agent in agents:
+        if len(owners := [name for name, members in groups.items() if agent in members]) != 1:
+            raise ConfigError(
+                f"`policies` gives the agent {agent!r} to {' and '.join(owners) or 'no policy'}. "
+                f"Each of {listed} needs exactly one."
+            )
+    return groups
+
+
+def _by_spaces(own: Mapping[Any, Any]) -> dict[str, list[Any]]:
+    """A policy is named by what its agents' ids begin with."""
+    groups: dict[str, list[Any]] = {}
+    for agent, pair in own.items():
+        if not any(agent in members for members in groups.values()):
+            members = [other for other in own if own[other] == pair]
+            stem = os.path.commonprefix([str(x) for x in members])  # noqa: RUF071
+            stem = stem if len(members) == 1 else stem.rstrip("0123456789")
+            name = re.sub(r"[^\w-]", "_", stem, flags=re.ASCII).strip("_-")[:50]
+            name = name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
+            groups[name if name not in groups else f"{name}_{len(groups)}"] = members
+    return groups
+
+
+class Central:
+    """All that there is to see of a game: its `state()`, or else every agent's observation."""
+
+    def __init__(self, game: Game) -> None:
+        """`game` has been reset. `size` is 0 if it has neither, or they are too large."""
+        self._has_state, self.size = False, 0
+        self._spaces = {x: game.space("observation", x) for x in game.possible_agents or ()}
+        with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError):
+            self.size = np.asarray(game.env.state(), np.float32).size
+            self._has_state = 0 < self.size <= MAX_CENTRAL
+        if not self._has_state:
+            self.size = 0
+            with contextlib.suppress(NotImplementedError, ValueError):  # Text, say.
+                self.size = sum(map(spaces.flatdim, self._spaces.values()))
+            self.size *= self.size <= MAX_CENTRAL
+
+    def __call__(self, game: Game, turns: Sequence[Turn]) -> np.ndarray:
+        if self._has_state:
+            return np.asarray(game.env.state(), np.float32).ravel()
+        shown, parts = {turn.agent: turn.obs for turn in turns}, []
+        for agent, space in self._spaces.items():
+            obs = shown[agent] if agent in shown else game.observe(agent)
+            absent = np.zeros(spaces.flatdim(space)) if obs is None else None
+            parts.append(spaces.flatten(space, obs) if absent is None else absent)
+        return np.concatenate(parts, dtype=np.float32)  # type: ignore[arg-type]

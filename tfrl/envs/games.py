@@ -1,0 +1,235 @@
+"""Environments with several agents, all behind one interface. PettingZoo is never imported."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+
+from tfrl.base import registry
+from tfrl.base.errors import ConfigError, DataError
+from tfrl.envs.time_steps import as_reward
+
+EVERYONE = "__all__"  # RLlib's key for the end of the whole episode.
+# Modules that an export may name, since importing them runs nobody else's code.
+KNOWN_MODULES = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.\w+_v\d+")
+
+
+class Turn(NamedTuple):
+    """What an agent is told before it acts, or as its episode ends."""
+
+    agent: Any
+    obs: Any
+    reward: float  # All since its last action; 0 before its first.
+    info: Mapping[str, Any]
+    is_first: bool
+    is_last: bool
+    terminated: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class FromModule:
+    """A maker for a PettingZoo module. Its simultaneous form is the faster one."""
+
+    name: str
+
+    def __call__(self, context: Mapping[str, Any]) -> Any:
+        module = registry.import_module(self.name)
+        make = getattr(module, "parallel_env", None) or getattr(module, "env", None)
+        if not callable(make):
+            raise ConfigError(
+                f"The module {self.name} has no function `parallel_env` or `env`, as PettingZoo's "
+                f"have. Name what makes the environment: {self.name}:make."
+            )
+        try:
+            return make(**context)
+        except TypeError as error:
+            for key in (key for key in context if f"keyword argument {key!r}" in str(error)):
+                raise ConfigError(f"{self.name} takes no `env_config` key {key!r}.") from None
+            raise
+
+
+def is_game(env: Any) -> bool:
+    bases = {cls.__name__ for cls in type(env).__mro__}
+    has_methods = callable(getattr(type(env), "observation_space", None))
+    return has_methods or bool(bases & {"ParallelEnv", "AECEnv", "MultiAgentEnv"})
+
+
+def open_game(env: Any) -> "Game":
+    return _TakingTurns(env) if hasattr(type(env), "agent_iter") else _Simultaneous(env)
+
+
+class Game:
+    """Steps like one environment whose observation is a list of turns, and whose reward is a sum.
+
+    An action is a dict with an entry for each turn that is not a last one.
+    """
+
+    takes_turns: bool
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.agent_returns: dict[Any, float] = {}  # Of this episode so far.
+        self.playing: dict[Any, Any] = {}  # The newest observation of each agent that has acted.
+        self.infos: dict[Any, Any] = {}  # Of the agents that have finished.
+
+    @property
+    def possible_agents(self) -> list[Any] | None:
+        named = getattr(self.env, "possible_agents", None)
+        return list(named or sorted(getattr(self.env, "_agent_ids", None) or (), key=str)) or None
+
+    def space(self, kind: str, agent: Any) -> spaces.Space:
+        """`kind` is observation or action. RLlib has one space for all, or a dict of them."""
+        shared = getattr(self.env, f"{kind}_space", None)
+        if callable(shared):
+            return shared(agent)
+        each = getattr(self.env, f"{kind}_spaces", None) or shared
+        found = each[agent] if isinstance(each, Mapping) and agent in each.keys() else each  # noqa: SIM118
+        if not isinstance(found, spaces.Space):
+            raise ConfigError(f"{self.env!r} has no {kind} space for the agent {agent!r}.")
+        return found
+
+    def observe(self, agent: Any) -> Any:
+        """What an agent sees now, whoever's turn it is; None if it is not playing."""
+        return self.playing.get(agent)
+
+    def reset(self, seed: int | None = None) -> tuple[list[Turn], dict[str, Any]]:
+        self.agent_returns, self.playing, self.infos = {}, {}, {}
+        turns = self._reset(seed)
+        if not self.playing:
+            raise DataError("After `reset`, no agent has an observation to act on.")
+        return turns, {}
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[list[Turn], float, bool, bool, Any]:
+        before = sum(self.agent_returns.values())
+        turns, is_over = self._step(actions)
+        info = {k: x for each in self.infos.values() for k, x in each.items()} if is_over else {}
+        return turns, sum(self.agent_returns.values()) - before, is_over, False, info
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    @property
+    def metadata(self) -> Any:
+        return getattr(self.env, "metadata", None)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def _reset(self, seed: int | None) -> list[Turn]:
+        raise NotImplementedError
+
+    def _step(self, actions: Mapping[Any, Any]) -> tuple[list[Turn], bool]:
+        raise NotImplementedError
+
+    def _pay(self, agent: Any, reward: Any) -> float:
+        reward = reward if type(reward) is float else as_reward(reward)
+        if not abs(reward) < 3.4e38:
+            raise DataError(f"The reward of {agent!r} is {reward}, which is not a finite float32.")
+        self.agent_returns[agent] = self.agent_returns.get(agent, 0.0) + reward
+        return reward
+
+    def _turn(
+        self, agent: Any, obs: Any, reward: float, info: Any, terminated: bool, is_last: bool
+    ) -> list[Turn]:
+        """None for an agent that finishes without ever having acted."""
+        is_first, info = agent not in self.playing, info or {}
+        if not is_last:
+            self.playing[agent] = obs
+            return [Turn(agent, obs, 0.0 if is_first else reward, info, is_first, False, False)]
+        before, self.infos[agent] = self.playing.pop(agent, None), info
+        obs = before if obs is None else obs
+        return [] if is_first else [Turn(agent, obs, reward, info, False, True, terminated)]
+
+
+class _TakingTurns(Game):
+    """PettingZoo's AEC. `last()` gives all that an agent has earned since it moved."""
+
+    takes_turns = True
+
+    def observe(self, agent: Any) -> Any:
+        return self.env.observe(agent) if agent in self.env.agents else None
+
+    def _reset(self, seed: int | None) -> list[Turn]:
+        self.env.reset(seed=seed)
+        return self._until_a_move()
+
+    def _step(self, actions: Mapping[Any, Any]) -> tuple[list[Turn], bool]:
+        (action,) = actions.values()
+        self.env.step(action)
+        return self._until_a_move(), not self.env.agents
+
+    def _until_a_move(self) -> list[Turn]:
+        env, turns = self.env, []
+        while env.agents:
+            agent, (obs, reward, terminated, truncated, info) = env.agent_selection, env.last()
+            is_last, reward = bool(terminated or truncated), self._pay(agent, reward)
+            if is_last and agent in self.infos and agent not in self.playing:
+                raise DataError(f"{agent!r} has finished, but `step(None)` left it in `agents`.")
+            turns += self._turn(agent, obs, reward, info, bool(terminated), is_last)
+            if not is_last:
+                return turns
+            env.step(None)
+        for agent in list(self.playing):  # Dropped from `agents` with no last turn.
+            turns += self._turn(agent, None, 0.0, None, False, True)
+        return turns
+
+
+class _Simultaneous(Game):
+    """PettingZoo's Parallel, and RLlib's `MultiAgentEnv`, where whoever is shown something acts."""
+
+    takes_turns = False
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._is_rllibs = not callable(getattr(env, "observation_space", None))
+        self._owed: dict[Any, float] = {}
+
+    def _reset(self, seed: int | None) -> list[Turn]:
+        self._owed, given = {}, self.env.reset(seed=seed)
+        if not (isinstance(given, tuple) and len(given) == 2 and isinstance(given[0], Mapping)):
+            raise DataError("With several agents, `reset` must return (observations, infos).")
+        return self._turns(given[0], given[1], {}, {}, False)
+
+    def _step(self, actions: Mapping[Any, Any]) -> tuple[list[Turn], bool]:
+        given = self.env.step(actions)
+        if len(given) != 5:
+            raise DataError(
+                "With several agents, `step` must return five dicts: observations, rewards, "
+                f"terminations, truncations and infos. It returned {len(given)} values."
+            )
+        obs, rewards, terminated, truncated, infos = given
+        for agent, reward in rewards.items():
+            if self._is_rllibs or agent in self.playing or agent in self.env.agents:
+                self._owed[agent] = self._owed.get(agent, 0.0) + self._pay(agent, reward)
+        if self._is_rllibs:
+            is_over = bool(terminated.get(EVERYONE) or truncated.get(EVERYONE))
+        else:
+            is_over = not self.env.agents
+        turns = self._turns(obs, infos, terminated, truncated, is_over)
+        return turns, is_over or not (self.playing or self._is_rllibs or self._remaining())
+
+    def _remaining(self) -> bool:
+        """Some environments leave their finished agents in `agents`."""
+        return any(agent not in self.infos for agent in self.env.agents)
+
+    def _turns(
+        self, obs: Any, infos: Any, terminated: Any, truncated: Any, is_over: bool
+    ) -> list[Turn]:
+        present = None if self._is_rllibs else set(self.env.agents)
+        turns = []
+        for agent in dict.fromkeys([*self.playing, *obs]):
+            has_left = is_over or (present is not None and agent not in present)
+            is_cut, is_done = truncated.get(agent), terminated.get(agent)
+            is_last = bool(has_left or is_cut or is_done)
+            if agent not in self.playing and (has_left or agent in self.infos):
+                continue  # No agent at all, or one that has finished and is still shown.
+            if is_last or agent in obs:
+                is_done = is_done or (terminated.get(EVERYONE) and not is_cut)
+                reward = self._owed.pop(agent, 0.0)
+                turns += self._turn(
+                    agent, obs.get(agent), reward, infos.get(agent), bool(is_done), is_last
+                )
+        return turns

@@ -1,0 +1,93 @@
+"""An `Algorithm` with a policy for each group of agents."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tfrl.algos.team import TeamLearner
+from tfrl.base.errors import ConfigError
+from tfrl.configs.common import Config
+from tfrl.envs.games import open_game
+from tfrl.envs.making import EnvContext, close_env, make_env
+from tfrl.envs.playing import play_one
+from tfrl.models.team import TeamActors
+from tfrl.plans.team import TeamPlan
+from tfrl.serving.export import export_team
+from tfrl.serving.live import live_policy
+from tfrl.serving.team import TeamPolicy
+from tfrl.specs.episode import EpisodeStats
+from tfrl.specs.roles import Team
+from tfrl.storage import checkpoint
+from tfrl.training import runtime
+from tfrl.training.algorithm import Algorithm
+from tfrl.training.team_setup import own_config
+
+
+def _make_actors(config: Any, team: Team) -> TeamActors:
+    actors = {
+        role: runtime.make_actor(own_config(config, role, i, False), task)
+        for i, (role, task) in enumerate(team.items())
+    }
+    first = next(iter(team.values()))
+    return TeamActors(actors, runtime.make_actor(config, first) if config.self_play else None)
+
+
+class _Evaluator:
+    def __init__(self, policy: TeamPolicy, env: Any, episodes: int) -> None:
+        self._policy, self._episodes, self.envs = policy, episodes, [open_game(env)]
+
+    def run(self, seed: int, max_steps: int, info_metrics: Sequence[str]) -> list[EpisodeStats]:
+        return [
+            play_one(self._policy, self.envs[0], seed + i, max_steps, info_metrics)
+            for i in range(self._episodes)
+        ]
+
+
+class TeamAlgorithm(Algorithm):
+    """Its weights are named `policies/<name>/...`, and `policy[agent]` is an agent's `Policy`."""
+
+    def __init__(
+        self,
+        config: Config,
+        resolved: Any,
+        team: Team,
+        takes_turns: bool,
+        saved: checkpoint.Checkpoint | None,
+    ) -> None:
+        self.team, self._acts_together = team, not (takes_turns or resolved.self_play)
+        super().__init__(config, resolved, next(iter(team.values())), saved)
+
+    def _parts(self, config: Any, task: Any, learner: type) -> tuple[Callable[[], Any], Any, type]:
+        make_actors = functools.partial(_make_actors, config, self.team)
+        network, learners = make_actors(), {}
+        for i, role in enumerate(self.team):
+            own = own_config(config, role, i, self._acts_together)
+            learners[role.name] = learner(own, network.policies[role.name])
+        return make_actors, TeamLearner(network, learners), TeamPlan
+
+    def _make_evaluator(self, config: Any) -> Any:
+        if not config.evaluation_interval:
+            return None
+        env_config = config.env_config | config.evaluation_env_config
+        env = make_env(config.env, EnvContext(env_config, num_workers=config.num_workers))
+        if any(env is own for own in self.plan.local_envs()):
+            raise ConfigError("Evaluation needs an environment of its own. Make one in each call.")
+        self.plan.cleanup.callback(close_env, env)
+        return _Evaluator(self.policy, env, config.evaluation_episodes)
+
+    def keep_best(self, path: Path) -> None:
+        """In self-play, returns say nothing of strength, so no checkpoint is the best."""
+        if not self.plan.config.self_play:
+            super().keep_best(path)
+
+    @functools.cached_property
+    def policy(self) -> Any:
+        return TeamPolicy([live_policy(x, self.config, role) for role, x in self._actors().items()])
+
+    def export(self, export_dir: str | Path, format: str = "saved_model") -> Path:
+        """Writes the next version in `export_dir/<policy>` for each policy."""
+        return export_team(self._actors(), self.config, export_dir, format)
+
+    def _actors(self) -> dict[Any, Any]:
+        return {role: self.network.policies[role.name] for role in self.team}
