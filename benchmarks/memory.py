@@ -1,197 +1,95 @@
-"""Tasks that need a long memory: `python -m benchmarks.memory [PATTERN ...]`.
+"""Tasks that need a long memory: `python -m benchmarks.memory [TASK ...]`.
 
-Each run keeps a directory under `--out`, so the benchmark can be stopped and goes on where it was.
-Configs were tuned on seeds below 10; these are not. Needs `pip install popgym minigrid`.
+Each is `tfrl train --algo=ppo --model=lru --env=...` with nothing else set; `TASK-mlp` is its
+control. Runs are kept in `--dir`, so the same command goes on where it was stopped. It needs
+`pip install popgym`.
 """
 
-import argparse
-import collections
-import fnmatch
-import json
-import math
-import multiprocessing
-import os
 import statistics
-from pathlib import Path
 from typing import NamedTuple
 
 import tfrl
-from tfrl.analysis import figures
-from tfrl.base import files
-from tfrl.configs import plain, text
+from benchmarks import suite
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
-SEEDS = (100, 101, 102)
-EPOCH = 65_536  # Steps that the published metric takes a mean over.
-PUBLISHED = {  # Morad et al. 2023, table 3: the best of 13 models, after 15 million steps.
-    "RepeatPreviousMedium": 0.789,
-    "RepeatPreviousHard": 0.191,
-    "AutoencodeEasy": -0.283,
-    "CountRecallEasy": 0.509,
-    "RepeatFirstMedium": 1.0,
-    "ConcentrationEasy": 0.253,
-    "NoisyPositionOnlyCartPoleMedium": 0.659,
-    "MineSweeperEasy": 0.693,
+# Morad et al. 2023, table 3: the best of 13 models after 15 million steps, for Easy, Medium and Hard.
+PUBLISHED = {
+    "RepeatPrevious": (1.0, 0.789, 0.191),
+    "RepeatFirst": (1.0, 1.0, 0.969),
+    "Autoencode": (-0.283, -0.42, -0.448),
+    "CountRecall": (0.509, -0.519, -0.47),
+    "HigherLower": (0.529, 0.513, 0.509),
+    "Concentration": (0.253, -0.157, None),
+    "PositionOnlyCartPole": (1.0, 1.0, 1.0),
+    "NoisyPositionOnlyCartPole": (0.995, 0.659, 0.404),
+    "Battleship": (-0.226, None, None),
+    "MineSweeper": (0.693, 0.018, None),
+    "MultiarmedBandit": (0.631, 0.598, 0.574),
 }
-TMAZE_STEPS = {10: 200_000, 50: 500_000, 250: 1_500_000, 1000: 4_000_000}  # For each length.
-CORES = ("gtrxl", "lstm", "gru", "dnc", "mlp")
-WAYS = ("greedy", "sampled")  # Of playing the final policy.
+OTHERS = (
+    "VelocityOnlyCartpole",
+    "PositionOnlyPendulum",
+    "NoisyPositionOnlyPendulum",
+    "LabyrinthEscape",
+    "LabyrinthExplore",
+)
+MARGIN = 0.02
 
 
-class Run(NamedTuple):
-    name: str  # suite/task/column/seed, which is also its directory.
-    settings: dict
+class Task(NamedTuple):
+    env: str
     steps: int
-    solved: float  # It stops early once a whole epoch's mean return is this.
+    target: float | None
+    model: str = "lru"
+    env_config: dict = {}  # noqa: RUF012
+    enough: float = 0.99  # A training return that ends the run early.
+    has_peer: bool = False
 
 
-def seeded(name, settings, steps, solved, seeds=SEEDS):
-    return [Run(f"{name}/{seed}", settings | {"seed": seed}, steps, solved) for seed in seeds]
+TASKS = {
+    f"{name}{level}": Task(f"popgym-{name}{level}-v0", 1_500_000, score)
+    for name, scores in (PUBLISHED | dict.fromkeys(OTHERS, (None,) * 3)).items()
+    for level, score in zip(("Easy", "Medium", "Hard"), scores, strict=True)
+}
+POPGYM = list(TASKS)
+TASKS |= {f"{name}-mlp": task._replace(model="mlp") for name, task in TASKS.items()}
+TASKS |= {
+    f"TMaze{length}": Task("tfrl/TMazeGraph-v0", 4 * 10**6, None, "lru", {"length": length}, 0.8)
+    for length in (250, 1000)
+}
 
 
-def control(settings):
-    return settings | {"model": {"name": "mlp"}}
+def train(task, seed, run):
+    config = tfrl.PPOConfig(env=task.env, env_config=task.env_config, model=task.model, seed=seed)
+    result = suite.timed_run(config, run, stop_steps=task.steps, stop_return=task.enough)
+    policy = tfrl.load_policy(run)
+    steps = tfrl.evaluate(policy, 2, seed=0)["episode_len_mean"]
+    episodes = int(min(max(20_000 / steps, 20), 500))
+    for key, explore in ("greedy", False), ("sampled", True):
+        played = tfrl.evaluate(policy, episodes, seed=suite.EVALUATION_SEED, explore=explore)
+        result[key] = played["episode_reward_mean"]
+    return result | {"final": max(result["greedy"], result["sampled"])}
 
 
-def popgym():
-    recipe = text.read(EXAMPLES / "popgym/recipe.yaml")
-    for task in PUBLISHED:
-        shared = recipe | {"env": f"popgym:popgym-{task}-v0"}
-        own = text.read(EXAMPLES / f"popgym/{task}.yaml")
-        for column, settings in {"recipe": shared, "tuned": own, "mlp": control(own)}.items():
-            if column != "tuned" or own != shared:
-                steps = settings["lr"][-1][0]  # Where the rate reaches zero.
-                seeds = SEEDS[:1] if column == "mlp" else SEEDS
-                yield from seeded(f"popgym/{task}/{column}", settings, steps, 0.98, seeds)
-
-
-def tmaze():
-    example = text.read(EXAMPLES / "tmaze.yaml")
-    for length, steps in TMAZE_STEPS.items():
-        maze = example | {"env_config": {"length": length}}
-        for core in CORES if length < 1000 else CORES[:1]:
-            if core == "gtrxl":
-                settings = maze | {"model": maze["model"] | {"memory": length}}
-            elif core == "mlp":
-                settings = control(maze)
-            else:  # A fragment is one whole episode, so that gradients reach the cue.
-                model = {"name": core, "hidden": [16], "units": 32, "use_episode_step": True}
-                fragments = {"rollout_fragment_length": length + 2, "num_envs_per_worker": None}
-                settings = maze | fragments | {"model": model}
-            seeds = SEEDS if (core, length) == ("gtrxl", 250) else SEEDS[:1]
-            yield from seeded(f"tmaze/{length}/{core}", settings, steps, 0.95, seeds)
-
-
-def minigrid():
-    example = text.read(EXAMPLES / "minigrid_memory.yaml")
-    yield from seeded("minigrid/MemoryS7/gtrxl", example, 600_000, 0.93)
-    yield from seeded("minigrid/MemoryS7/mlp", control(example), 600_000, 0.93, SEEDS[:1])
-
-
-def best_epoch(results):
-    """The highest mean training return of a whole epoch.
-
-    A result has the mean of the last 100 episodes, and counts once for each episode that it adds.
-    """
-    epochs, before = collections.defaultdict(list), 0
-    for result in results:
-        added, before = result["episodes_total"] - before, result["episodes_total"]
-        epochs[result["timesteps_total"] // EPOCH] += [result["episode_reward_mean"]] * added
-    whole = list(epochs.values())[:-1]
-    return max((statistics.fmean(means) for means in whole if means), default=-math.inf)
-
-
-def measure(run, out):
-    directory = out / run.name
-
-    def logged():
-        return [json.loads(line) for line in (directory / "metrics.jsonl").read_text().splitlines()]
-
-    def is_solved(result):
-        starts_epoch = result["timesteps_total"] % EPOCH < config.batch_rows
-        return starts_epoch and best_epoch(logged()) >= run.solved
-
-    config = plain.from_plain(run.settings | {"checkpoint_every_s": 60, "num_threads": 1})
-    last = tfrl.train(
-        config, run_dir=directory, resume=True, stop_steps=run.steps, callback=is_solved
-    )
-    score = {"steps": last["timesteps_total"], "best": best_epoch(logged())}
-    policy = tfrl.load_policy(directory)
-    for way in WAYS:
-        score[way] = tfrl.evaluate(policy, 100, seed=10**9, explore=way == "sampled")["returns"]
-    with files.replacing(directory / "score.json") as file:
-        file.write(json.dumps(score).encode())
-
-
-def success(score, way="greedy"):
-    """In the maze and the grid, only the right arm earns more than a half."""
-    return statistics.fmean(value > 0.5 for value in score[way])
-
-
-def report(scores):
-    print("| Task | Column | Best epoch | Greedy | Sampled | Steps |\n" + "| --- " * 6 + "|")
-    for (suite, task, column), seeds in scores.items():
-
-        def final(score, way, suite=suite):
-            is_mean = suite == "popgym"
-            return (
-                f"{statistics.fmean(score[way]):.3f}" if is_mean else f"{success(score, way):.0%}"
-            )
-
-        cells = (
-            [f"{score['best']:.3f}" for score in seeds],
-            *([final(score, way) for score in seeds] for way in WAYS),
-            [f"{score['steps'] / 1000:,.0f}k" for score in seeds],
-        )
-        published = f" (published {PUBLISHED[task]})" if task in PUBLISHED else ""
-        print(f"| {suite} {task}{published} | {column} | {' | '.join(map(', '.join, cells))} |")
-
-
-def plot(scores, path):
-    with figures.drawing(path, 6, 3.4) as figure:
-        axes = figure.subplots()
-        for i, core in enumerate(CORES):
-            found = {  # Each core a little to one side, so that none is hidden.
-                n * 1.05 ** (i - 2): [100 * success(score) for score in scores[key]]
-                for n in TMAZE_STEPS
-                if (key := ("tmaze", str(n), core)) in scores
-            }
-            axes.plot(list(found), list(map(statistics.median, found.values())), label=core)
-            for place, seeds in found.items():
-                axes.plot([place] * len(seeds), seeds, f"C{i}o")
-        axes.set(xscale="log", xlabel="Length of the corridor", ylim=(-5, 105))
-        axes.set(ylabel="Successes in 100 greedy episodes", title="The T-maze: a dot for each run")
-        axes.set_xticks(list(TMAZE_STEPS), map(str, TMAZE_STEPS))
-        axes.minorticks_off()
-        figure.legend(loc="outside right center")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=[""], help="Such as popgym or */*/mlp.")
-    parser.add_argument("--out", type=Path, default=Path("runs/memory"))
-    parser.add_argument("--jobs", type=int, default=1, help="Runs at a time; 0 only reports.")
-    parser.add_argument("--plot", type=Path, help="A picture of success against length.")
-    options, every = parser.parse_args(), [*popgym(), *tmaze(), *minigrid()]
-    runs = {r.name: r for p in options.patterns for r in every if fnmatch.fnmatch(r.name, f"{p}*")}
-    if not runs:
-        parser.error(f"No run matches {options.patterns}. They are named like {every[0].name}.")
-    paths = {name: options.out / name / "score.json" for name in runs}
-    waiting = [(run, options.out) for name, run in runs.items() if not paths[name].exists()]
-    if waiting and options.jobs:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        import keras  # noqa: F401  Imported once; each run then forks a process of its own.
-
-        with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
-            pool.starmap(measure, waiting, chunksize=1)
-    scores = collections.defaultdict(list)
-    for name, path in paths.items():
-        if path.exists():
-            scores[tuple(name.split("/")[:3])].append(json.loads(path.read_text()))
-    report(scores)
-    if options.plot:
-        plot(scores, options.plot)
+def table(directory):
+    print("| Task | Published | Greedy | Sampled | Steps | MLP |\n" + "| --- " * 6 + "|")
+    means, reached = {}, []
+    for name, task in TASKS.items():
+        if task.model == "lru" and (runs := suite.results(directory, "tfrl", name)):
+            means[name] = statistics.fmean(run["final"] for run in runs)
+            if task.target is not None:
+                reached.append(means[name] >= task.target - MARGIN)
+            cells = [
+                [name],
+                [] if task.target is None else [f"{task.target:.3f}"],
+                *([f"{run[key]:.3f}" for run in runs] for key in ("greedy", "sampled")),
+                [f"{run['curve'][-1][0] / 1e6:.2g}M" for run in runs],
+                [f"{x['final']:.3f}" for x in suite.results(directory, "tfrl", f"{name}-mlp")],
+            ]
+            print(f"| {' | '.join(map(', '.join, cells))} |")
+    if scores := [means[name] for name in POPGYM if name in means]:
+        print(f"\n{sum(reached)} of {len(reached)} are within {MARGIN} of the published score.")
+        print(f"The mean over {len(scores)} of POPGym's tasks is {statistics.fmean(scores):.3f}.")
 
 
 if __name__ == "__main__":
-    main()
+    suite.main(__doc__, TASKS, train, table)

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfrl.algos import horizon
 from tfrl.algos.batch import Batch, real_steps, shuffled
 from tfrl.algos.learner import BaseLearner
 from tfrl.algos.protocol import Update
 from tfrl.base.schedules import value_at
-from tfrl.models.heads import Outputs
+from tfrl.models.heads import ForecastHead, Head, Outputs
 from tfrl.models.network import Network
 from tfrl.ops import losses
 from tfrl.ops.compiling import Tensors, repeat
 from tfrl.specs.fragment import Fragment
+from tfrl.specs.task import Task
 
 
 class PPOLearner(BaseLearner):
@@ -24,6 +26,13 @@ class PPOLearner(BaseLearner):
         super().__init__(config, network)
         self.state["kl_factor"] = 1.0  # How far `kl_coeff` has adapted.
         self.state |= {"lr_factor": 1.0, "has_terminated": False}
+        self.state |= horizon.first_state() if config.adaptive_horizon else {}
+
+    @staticmethod
+    def make_head(config: Any, task: Task) -> Head:
+        if not config.adaptive_horizon:
+            return BaseLearner.make_head(config, task)
+        return ForecastHead(task, config.model.head_hidden, config.model.activation)
 
     def update(self, fragment: Fragment, timesteps: int) -> Update:
         config = self.config
@@ -34,6 +43,7 @@ class PPOLearner(BaseLearner):
         )
         may_damp = np.float32(adapts and self.state["has_terminated"])
         settings = self.settings(timesteps) | {"kl_coeff": kl_coeff}
+        settings |= {k: np.float32(x) for k, x in self.state.items() if k.startswith("horizon/")}
 
         # A minibatch is whole sequences for a memory, and otherwise any steps.
         steps = fragment.width * config.rollout_fragment_length
@@ -41,7 +51,10 @@ class PPOLearner(BaseLearner):
         size = math.ceil(config.minibatch_rows / unit)
         order = shuffled(self.random(), steps // unit, size, config.num_epochs)
         learned = self.compiled_learn(self.with_critic_state(fragment), order, may_damp, settings)
+        if config.adaptive_horizon:
+            horizon.adapt(self.state, **{k: x.numpy() for k, x in learned.pop("evidence").items()})
         metrics = self.report(learned, settings, len(order))
+        metrics |= {k: x for k, x in self.state.items() if k.startswith("signal/")}
 
         if target := config.kl_target:  # The paper's rule, section 4.
             kl = metrics["kl"]
@@ -67,7 +80,11 @@ class PPOLearner(BaseLearner):
     ) -> Tensors:
         """A gradient step for each row of `order`, on the columns that it lists."""
         with self.normalizing(fragment, settings) as settings:
-            batch, measured = self.with_advantages(fragment, settings, self.config.lambda_)
+            if (config := self.config).adaptive_horizon:
+                batch, measured, seen = horizon.with_advantages(self.model, fragment, settings, config)
+                measured["evidence"] = seen
+            else:
+                batch, measured = self.with_advantages(fragment, settings, config.lambda_)
             measured["lr_share"] = tf.where(
                 may_damp > 0, _share(fragment, measured["advantage_std"]), 1.0
             )
@@ -99,6 +116,11 @@ class PPOLearner(BaseLearner):
             vf_loss_coeff=self.config.vf_loss_coeff,
             entropy_coeff=settings["entropy_coeff"],
         )
+        if self.config.adaptive_horizon:
+            vf_loss, reward_loss = horizon.terms(outputs, batch, self.network.actions)
+            loss = policy_loss + self.config.vf_loss_coeff * vf_loss + horizon.K("AUX", 1) * reward_loss
+            loss += horizon.K("BAR", 0.003) * policy.surprise() - settings["entropy_coeff"] * terms["entropy"]
+            terms |= {"loss": loss, "vf_loss": vf_loss, "reward_loss": reward_loss}
         terms["loss"] += settings["kl_coeff"] * kl
         value = outputs.value * settings["reward_scale"]
         return terms | {"value": value, "kl": kl, "clip_fraction": clipped}

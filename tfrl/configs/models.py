@@ -132,13 +132,15 @@ class GRUConfig(MemoryConfig):
 class LRUConfig(MemoryConfig):
     """Linear recurrent unit."""
 
+    has_loop: ClassVar[bool] = False
+
     name: Literal["lru"] = "lru"
     units: Width = 64
-    """Complex numbers in the state, and size of the output."""
+    """Size of the output. The state has 32 numbers for each."""
 
     def core_size(self, inputs: int, length: int) -> Size:
         units = self.units
-        return Size(units, units * (4 * inputs + 6 * units), 2 * units, 7 * units)
+        return Size(units, inputs * (256 + 5 * units) + 4 * units**2, 32 * units, 8 * length)
 
 
 class GTrXLConfig(MemoryConfig):

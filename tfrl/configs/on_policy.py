@@ -160,7 +160,7 @@ class A3CSettings(GAESettings):
 class PPOSettings(SyncSettings):
     """Proximal policy optimisation."""
 
-    if_absent: ClassVar[dict[str, Any]] = SyncSettings.if_absent | {"lr_kl_target": None}
+    if_absent: ClassVar[dict[str, Any]] = SyncSettings.if_absent | {"lr_kl_target": None, "adaptive_horizon": False}
 
     lr: Schedule = 1e-3
     lambda_: Fraction = 0.9
@@ -179,6 +179,9 @@ class PPOSettings(SyncSettings):
     """Weight of a penalty on the KL divergence from the policy that sampled."""
     kl_target: Positive | None = None
     """If given, `kl_coeff` adapts to keep the divergence near it."""
+    adaptive_horizon: bool = False
+    """Measures how far ahead actions affect the reward, up to `gamma`, and leaves later rewards out
+    of the advantage. It is chosen for a memory with discrete actions, unless `gamma` is given."""
 
     @property
     def minibatch_rows(self) -> float:
@@ -198,6 +201,8 @@ class PPOSettings(SyncSettings):
     @pydantic.model_validator(mode="after")
     def _check_ppo(self) -> Self:
         _check_fits(self, self.minibatch_size)
+        if self.adaptive_horizon and "separate_critic" in self.model_fields_set and self.has_critic:
+            raise ConfigError("`adaptive_horizon` needs a shared value: set separate_critic=false.")
         if self.kl_target and not self.kl_coeff:
             raise ConfigError("`kl_target` adapts `kl_coeff`, which is 0; start it at, say, 0.2.")
         return self

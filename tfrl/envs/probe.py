@@ -7,12 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
+from gymnasium import spaces
 
 from tfrl.envs.making import close_env, innermost
 from tfrl.specs.task import MASK_KEY
 
 _STEPS, _ENOUGH_S = 8, 0.2
+_EPISODES, _ENOUGH_STEPS = 8, 500
+LONGEST = 256  # Steps at which a probed episode is cut off.
 
 
 class Copy(NamedTuple):
@@ -55,3 +59,24 @@ def step_seconds(env: Any) -> float:
             if terminated or truncated:
                 break
     return min(times, default=0.0)
+
+
+def episode_lengths(env: Any) -> list[int]:
+    """Of a few episodes of random play, always the same. Empty if a step fails, which sampling will
+    report, or if a legal action cannot be drawn."""
+    actions, lengths = copy.deepcopy(env.action_space), list[int]()
+    is_masked = MASK_KEY in getattr(env.observation_space, "spaces", ())
+    if is_masked and not isinstance(actions, spaces.Discrete):
+        return []
+    try:
+        actions.seed(0)
+        while len(lengths) < _EPISODES and sum(lengths) < _ENOUGH_STEPS:
+            (obs, _), length, ends = env.reset(seed=len(lengths)), 0, [False]
+            while length < LONGEST and not any(ends):
+                mask = (np.ravel(obs[MASK_KEY]) != 0).astype(np.int8) if is_masked else None
+                obs, _, *ends, _ = env.step(actions.sample(mask))
+                length += 1
+            lengths.append(length)
+    except Exception:
+        return []
+    return lengths

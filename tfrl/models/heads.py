@@ -21,6 +21,16 @@ class Outputs(NamedTuple):
     value: Any  # [T, B], in units of the return scale. SAC's is a function of the action.
 
 
+class Forecast(NamedTuple):
+    """`Outputs`, and what else a `ForecastHead` gives."""
+
+    policy: Any
+    value: Any
+    values: list[Any]  # At each of three discounts. The last is `value`.
+    rewards: Any  # [T, B, choices]: what each choice adds to the next reward.
+    features: Any
+
+
 class Head(keras.layers.Layer):
     """One number for each choice or continuous element and, in a branch of its own, a value.
 
@@ -59,6 +69,24 @@ class PolicyHead(Head):
             self.action(features), legal, lambda x: Gaussian(x, tf.convert_to_tensor(self.log_std))
         )
         return Outputs(policy, self.value(features)[..., 0] if self.value else None)
+
+
+class ForecastHead(PolicyHead):
+    """Also predicts two shorter values and the next reward, which only learning reads."""
+
+    def __init__(self, task: Task, hidden: Sequence[int], activation: str) -> None:
+        super().__init__(task, hidden, activation, has_value=True)
+        if task.continuous:
+            raise ConfigError("`adaptive_horizon` needs discrete actions. Leave it out.")
+        self.forecast = MLP(hidden, activation, 2 + self.actions.feature_size, "zeros")
+
+    def build(self, features_shape: Sequence[int | None]) -> None:
+        super().build(features_shape)
+        self.forecast.build(features_shape)
+
+    def outputs(self, features: tf.Tensor, legal: tf.Tensor) -> Any:
+        (policy, value), more = super().outputs(features, legal), self.forecast(features)
+        return Forecast(policy, value, [more[..., 0], more[..., 1], value], more[..., 2:], features)
 
 
 class SquashedHead(PolicyHead):

@@ -47,6 +47,13 @@ class Categorical:
         log_p = tf.nn.log_softmax(self.logits)
         return -tf.reduce_sum(tf.exp(log_p) * log_p, (-2, -1))
 
+    def surprise(self) -> tf.Tensor:
+        """The mean of -log p over the legal choices. Unlike the entropy's, its gradient does not
+        vanish as a choice dies out."""
+        legal = tf.cast(self.logits > _ILLEGAL, tf.float32)
+        shares = legal / tf.maximum(tf.reduce_sum(legal, -1, keepdims=True), 1.0)
+        return -tf.reduce_sum(shares * tf.nn.log_softmax(self.logits), (-2, -1))
+
 
 class EpsilonGreedy(Categorical):
     """Acts on action values `q`, `[..., G, N]`. An action's value is the sum over its G parts."""

@@ -10,6 +10,7 @@ run on through that column instead of stopping at row T.
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -20,16 +21,20 @@ def gae(
     terminated: Any,
     truncated: Any,
     *,
-    gamma: float,
-    lam: float,
+    gamma: Any,
+    lam: Any,
     successors: Any = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Generalised advantage estimation (Schulman et al. 2016): `(advantages, targets)`."""
+    """Generalised advantage estimation (Schulman et al. 2016): `(advantages, targets)`.
+
+    `gamma` and `lam` are numbers, or arrays with one for each column.
+    """
     (rewards, values, next_values), terminated, ended = _checked(
         (rewards, values, next_values), terminated, truncated
     )
     errors = rewards + gamma * tf.where(terminated, 0.0, next_values) - values
-    advantages = _sum_backwards(errors, tf.where(ended, 0.0, float(gamma * lam)), successors)
+    decays = tf.where(ended, 0.0, np.asarray(gamma * lam, np.float32))
+    advantages = _sum_backwards(errors, decays, successors)
     return advantages, advantages + values
 
 

@@ -253,6 +253,11 @@ class Algorithm:
         given = {x: given[x] for x in given.keys() - spread} | {
             x: np.zeros(own[x].shape, np.float32) for x in spread & own.keys()
         }
+        # Only learning reads a forecast, so one may be dropped, or start anew.
+        forecast = {x for x in own.keys() ^ given.keys() if "head/forecast/" in x}
+        given = {x: given[x] for x in given.keys() - forecast} | {
+            x: own[x].numpy() for x in forecast & own.keys()
+        }
         if critic_shapes(given) == critic_shapes(own):
             return given
         _log.warning(

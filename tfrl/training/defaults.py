@@ -3,11 +3,12 @@
 import json
 import math
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from tfrl.configs import plain, wrappers
 from tfrl.configs.common import Config, OnlineConfig
-from tfrl.configs.models import CustomConfig, GTrXLConfig
+from tfrl.configs.models import CustomConfig, GTrXLConfig, LRUConfig
 from tfrl.configs.off_policy import DQNSettings, QSettings, ReplaySettings, SACSettings
 from tfrl.configs.on_policy import PolicyGradientSettings, PPOSettings
 from tfrl.replay.buffer import can_stack
@@ -19,14 +20,19 @@ CHOSEN: tuple[str, ...] = "num_envs_per_worker", "train_batch_size", "num_epochs
 CHOSEN += "training_intensity", "burn_in", "replay_capacity", "critic_hidden", "critic_warmup"
 CHOSEN += "prioritized_replay", "clip_rewards", "stacked_frames", "entropy_coeff"
 CHOSEN += "central_critic", "policies", "agent_ids", "self_play"
+CHOSEN += "gamma", "rollout_fragment_length", "minibatch_size"
 CHOSEN_IN_MODEL: tuple[str, ...] = "hidden", "head_hidden", "activation", "shortcut", "units"
-CHOSEN_IN_MODEL += "image_encoder", "channels_first"
+CHOSEN_IN_MODEL += "image_encoder", "channels_first", "memory", "use_episode_step"
+_BATCH = "rollout_fragment_length", "train_batch_size", "minibatch_size"
+_SHARES = "num_envs_per_worker", "train_batch_size", "minibatch_size"
 # Large updates while there is much to learn, and then small ones, so that what is learned stays.
 _KL_TARGET = ((0, 0.03), (1_000_000, 0.004))
+# Exact recall needs sharp logits, which small updates would take too long to reach.
+_KL_TARGET_OF_RECALL = ((0, 0.1), (1_500_000, 0.02))
 
 
 def choose(
-    config: OnlineConfig, task: Task, most_envs: int | None, is_graph: bool
+    config: OnlineConfig, task: Task, most_envs: int | None, is_graph: bool, episode_lengths: Callable[[], list[int]]
 ) -> dict[str, Any]:
     """`most_envs` is how many copies of the environment a worker can afford, if they are costly."""
     chosen: dict[str, Any] = {}
@@ -35,8 +41,14 @@ def choose(
     if isinstance(config, ReplaySettings):
         chosen = _unset(config, _replay(config, task))
     chosen |= _unset(config, _rewards(config, task) | _pictures(config, task))
+    if isinstance(config, PPOSettings) and _is_memory_task(config, task):
+        chosen |= _unset(config, _horizon(applied(config, chosen)))
+        # Otherwise the batch follows from the number of environments.
+        is_plain = not (most_envs or config.num_workers or _is_given(config, "num_envs_per_worker"))
+        reach = _reach(config, task, episode_lengths)
+        chosen |= _unset(config, {k: x for k, x in reach.items() if is_plain or k not in _SHARES})
     if isinstance(config, PPOSettings):
-        chosen |= _updates(applied(config, chosen), most_envs, is_graph, "lr" in chosen)
+        chosen |= _updates(applied(config, chosen), most_envs, is_graph, chosen)
     elif most_envs:
         envs = min(applied(config, chosen).envs_per_sampler, most_envs)
         chosen |= _unset(config, {"num_envs_per_worker": envs})
@@ -143,19 +155,64 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     return values | {"separate_critic": False}
 
 
+def _is_memory_task(config: PPOSettings, task: Task) -> bool:
+    """Pictures make long sequences costly, and control needs no more than the last few steps."""
+    return config.model.has_memory and not (task.continuous or any(config.model.pictures_in(task.obs)))
+
+
+def _horizon(config: PPOSettings) -> dict[str, Any]:
+    is_fixed = any(_is_given(config, key) for key in ("gamma", "lambda_", "adaptive_horizon"))
+    if not config.adaptive_horizon and (is_fixed or config.separate_critic or config.learner):
+        return {}
+    return {"adaptive_horizon": True, "gamma": 0.999}
+
+
+def _reach(
+    config: PPOSettings, task: Task, episode_lengths: Callable[[], list[int]]
+) -> dict[str, Any]:
+    """Gradients and attention reach over an episode, as far as that is affordable."""
+    model, values = config.model, dict[str, Any]()
+    if is_lru := isinstance(model, LRUConfig):
+        values |= {"model.activation": "relu", "model.units": min(_width(task), 128)}
+        values["model.shortcut"] = not model.encoder
+    is_cut = any(_is_given(config, key) for key in _BATCH)
+    has_window = isinstance(model, GTrXLConfig) and not _is_given(config, "model.memory")
+    if (is_cut and not has_window) or not (lengths := sorted(episode_lengths())):
+        return values
+    # Where random play fails early, as in balancing, the shorter episodes tell what it takes.
+    span = 2 ** math.ceil(math.log2(lengths[len(lengths) // 4]))
+    if span > 16 and has_window:
+        values["model.memory"] = min(span, 128)
+    if is_cut or not (span > 16 or is_lru):
+        return values
+    if span > 16:
+        values["entropy_coeff"] = ((0, 0.03), (1_500_000, 0.0))
+        values["model.use_episode_step"] = lengths[0] == lengths[-1]
+    # A loop over time is slow with few sequences, and attention reaches past its own.
+    longest = 128 if is_lru else 32 if isinstance(model, GTrXLConfig) else 64
+    values["rollout_fragment_length"] = length = min(max(span, 32), longest)
+    # A batch holds a whole episode of each environment, so a late reward reaches its action.
+    rows = 4096 if span > 64 else 2048
+    values |= {"num_envs_per_worker": rows // max(span, length), "train_batch_size": rows}
+    return values | {"minibatch_size": 512, "num_epochs": 3, "lr": 2e-3}
+
+
 def _updates(
-    config: PPOSettings, most_envs: int | None, is_graph: bool, lr_is_chosen: bool
+    config: PPOSettings, most_envs: int | None, is_graph: bool, chosen: dict[str, Any]
 ) -> dict[str, Any]:
     # A shared value keeps the policy's features moving, and does best with small, brief updates.
     rows, epochs, envs, lr = (
         (2048, 10, 16, 1e-3) if config.separate_critic else (1024, 4, 32, 1.5e-3)
     )
+    if "rollout_fragment_length" in chosen:
+        rows = max(2048, envs * config.rollout_fragment_length)
     rows = max(rows // 4 if most_envs else rows, config.minibatch_size or 0)
     columns = math.ceil(config.sequences(config.train_batch_size or rows) / config.num_samplers)
     envs = min(columns, most_envs or (64 if is_graph else envs))
     values = _unset(config, {"num_envs_per_worker": envs, "num_epochs": epochs, "lr": lr})
-    if "lr" in values or lr_is_chosen:
-        values |= _unset(config, {"lr_kl_target": _KL_TARGET})
+    if "lr" in values or "lr" in chosen:
+        target = _KL_TARGET_OF_RECALL if "rollout_fragment_length" in chosen else _KL_TARGET
+        values |= _unset(config, {"lr_kl_target": target})
 
     envs = config.num_envs_per_worker or envs
     one_round = config.num_samplers * envs * config.rollout_fragment_length

@@ -108,7 +108,7 @@ def _fitted(config: Config, resolved: Any, first: FirstEnv) -> tuple[Config, Con
             config, resolved = config.replace(**fixed), resolved.replace(**fixed)
         is_given = "num_envs_per_worker" in resolved.model_fields_set
         most = None if is_given else first.most_copies()
-        chosen = defaults.choose(resolved, first.task, most, first.is_graph)
+        chosen = defaults.choose(resolved, first.task, most, first.is_graph, first.episode_lengths)
         config, resolved = (defaults.applied(x, chosen) for x in (config, resolved))
         resolved = resolved.replace(num_env_processes=first.processes(resolved))
         _log.info("%s", defaults.summary(resolved, chosen))
