@@ -8,7 +8,7 @@ from tests.helpers import ROOT, python
 # Each may import only from itself and those before it.
 LAYERS = """
 base specs configs ops models envs replay datasets actors rollout algos plans storage serving
-training analysis api returns testing __init__ compat bin __main__
+training analysis experiments api returns testing __init__ compat bin __main__
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "tfrl"
 

@@ -6,6 +6,7 @@ Classes are named here and not imported, so that `import tfrl` does not load Ten
 from typing import TYPE_CHECKING
 
 from tfrl.base import registry
+from tfrl.base.errors import ConfigError
 from tfrl.configs import models, off_policy, offline, on_policy, plain
 from tfrl.configs.common import Config
 from tfrl.training import setup
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 class Buildable:
     def build(self: Config) -> "Algorithm":  # type: ignore[misc]
         """Makes the model, the workers and the learner. Use it in a `with` block."""
+        if self.tracking:
+            raise ConfigError(
+                "`tracking` needs a run's directory: use `tfrl.train` with a `run_dir`."
+            )
         return setup.build(self)
 
 

@@ -128,7 +128,7 @@ class RayHosts:
         if not ray.is_initialized():
             RayHosts._session.close()
             RayHosts._users = 0
-            RayHosts._session.enter_context(_connected(address, math.ceil(count * cpus)))
+            RayHosts._session.enter_context(connected(address, math.ceil(count * cpus)))
         elif address not in (None, "auto", ray.get_runtime_context().gcs_address):
             raise ConfigError(
                 f"`ray_address` is {address!r}, but this process is already connected to Ray at "
@@ -219,12 +219,12 @@ class RayHosts:
 
 
 @contextlib.contextmanager
-def _connected(address: str | None, cpus: int) -> Iterator[None]:
+def connected(address: str | None, cpus: int, shows_output: bool = True) -> Iterator[None]:
     address = address or os.environ.get("RAY_ADDRESS")  # As `ray job submit` sets it.
     before = set(psutil.Process().children(recursive=True))
     try:
         if address:
-            ray.init(address, logging_level=logging.ERROR)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=shows_output)
         else:
             with private_settings(), _sigterm_blocked():
                 ray.init(
@@ -232,6 +232,7 @@ def _connected(address: str | None, cpus: int) -> Iterator[None]:
                     num_cpus=cpus,
                     num_gpus=0,
                     include_dashboard=False,
+                    log_to_driver=shows_output,
                     logging_level=logging.ERROR,
                 )
     except ConfigError:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfrl.analysis import figures
 from tfrl.base.errors import ConfigError, DataError, suggest
-from tfrl.configs import text
+from tfrl.configs import plain, text
 from tfrl.storage.run_directory import CONFIG, METRICS
 
 _MAX_LINE = 1 << 20
@@ -71,15 +71,7 @@ def _read(file: Path) -> Run:
                         raise DataError(f"{file}, line {number} is not a JSON result.") from None
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from None
-    return Run(file.parent, _dotted(text.read(config)) if config.exists() else {}, results)
-
-
-def _dotted(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        nested = isinstance(value, Mapping)
-        flat |= _dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
-    return flat
+    return Run(file.parent, plain.dotted(text.read(config)) if config.exists() else {}, results)
 
 
 def group(runs: Sequence[Run], by: Sequence[str] = ()) -> dict[str, list[Run]]:

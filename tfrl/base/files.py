@@ -36,6 +36,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     sync_directory(path.parent)
 
 
+def write_text(path: Path, text: str) -> None:
+    with writing(path), replacing(path) as file:
+        file.write(text.encode())
+
+
 def sync_directory(path: Path) -> None:
     with contextlib.suppress(OSError):  # Not every system can open a directory.
         descriptor = os.open(path, os.O_RDONLY)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+CORES = "TFRL_CORES"  # Set for a run that shares the machine with other seeds or trials.
 _CONTAINER = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -21,4 +22,6 @@ def memory() -> int:
 
 
 def cores() -> int:
+    if (share := os.environ.get(CORES, "")).isdecimal():
+        return max(int(share), 1)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

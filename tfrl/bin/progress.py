@@ -3,13 +3,15 @@
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from rich.console import Console
+from rich.live import Live
 from rich.status import Status
 from rich.text import Text
 
+from tfrl.experiments.seeds import Seed
 from tfrl.training.evaluator import SCORE
 
 _LINE_EVERY_S = 5.0
@@ -50,6 +52,37 @@ class Progress:
         if self._pending:
             print(self._pending, flush=True)
         self._printed_at, self._pending = time.monotonic(), ""
+
+
+class SeedsProgress:
+    """A line for each seed."""
+
+    def __init__(self, seeds: Sequence[Seed]) -> None:
+        self._seeds, self._printed = seeds, dict[int, tuple[float, str]]()
+        self._live = Live(get_renderable=self._all) if sys.stdout.isatty() else None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, seed: Seed) -> None:
+        at, status = self._printed.get(seed.number, (0, ""))
+        if not self._live and (status != seed.status or time.monotonic() - at >= _LINE_EVERY_S):
+            self._printed[seed.number] = time.monotonic(), seed.status
+            print(self._one(seed), flush=True)
+
+    def _all(self) -> Text:
+        return Text("\n".join(map(self._one, self._seeds)), no_wrap=True, overflow="ellipsis")
+
+    def _one(self, seed: Seed) -> str:
+        width = max(len(str(x.number)) for x in self._seeds)
+        line = _line(seed.result, None) if seed.result else ""
+        return f"seed {seed.number:<{width}}  {seed.status:<7} {line}".rstrip()
 
 
 def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:

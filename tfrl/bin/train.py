@@ -2,6 +2,7 @@
 
   tfrl train --algo=ppo --env=tfrl/StatelessCartPole-v0 --model=gtrxl --stop_return=150
   tfrl train --config=my.yaml --set=lr=3e-4 --set=model.memory=64 --run_dir=runs/a
+  tfrl train --config=my.yaml --seeds=1,2,3 --stop_steps=1e6 --run_dir=runs/b
   tfrl train --run_dir=runs/a --resume --stop_steps=2000000
 
 Settings come from the defaults, then --config, then named flags, then --set; --helpfull lists them.
@@ -12,47 +13,30 @@ Training ends at the first limit, or on Ctrl-C. The exit status is 3 if --stop_r
 import re
 import secrets
 import shlex
+import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 
 import tfrl
-from tfrl.bin import common
+from tfrl.analysis import curves
+from tfrl.analysis.progress import progress_of
+from tfrl.base.errors import ConfigError
+from tfrl.bin import common, settings
 from tfrl.bin.common import FLAGS
 from tfrl.bin.interrupts import acknowledging
-from tfrl.bin.progress import Progress
-from tfrl.compat.rllib import files as rllib_files
-from tfrl.configs import plain, reference, text
+from tfrl.bin.progress import Progress, SeedsProgress
+from tfrl.configs import plain, reference
 from tfrl.configs.common import Config
-from tfrl.configs.models import MODELS
+from tfrl.experiments import seeds
 from tfrl.storage.run_directory import BEST
 from tfrl.training.run import Limits, stored_config, stored_limits
 
-_NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
-_LIMITS = {
-    "stop_return": "episode_reward_mean",
-    "stop_steps": "timesteps_total",
-    "stop_seconds": "time_total_s",
-}
-
 
 def define_flags() -> None:
-    flags.DEFINE_string("algo", None, f"One of {', '.join(plain.CONFIGS)}; by default ppo.")
-    flags.DEFINE_string(
-        "env", None, "A Gymnasium id, module:id, module:callable or a PettingZoo module."
-    )
-    flags.DEFINE_string(
-        "data", None, "Logged episodes for dt, bc, dqn or sac: a file, folder or glob."
-    )
-    flags.DEFINE_string(
-        "model", None, f"One of {', '.join(MODELS)}, or module:Class; by default mlp."
-    )
-    flags.DEFINE_integer("num_workers", None, "Ray actors that sample; with 0, the driver does.")
-    flags.DEFINE_integer("seed", None, "Makes a synchronous run repeatable.")
-    flags.DEFINE_string("config", None, "A YAML file of settings: a run's config.yaml, or RLlib's.")
-    common.define_set_flag("changes any setting. May be repeated.")
+    settings.define_flags()
+    flags.DEFINE_list("seeds", None, "Such as 1,2,3: a run for each, in seed-1 and so on.")
     flags.DEFINE_string(
         "run_dir", None, "Gets the config, metrics and checkpoints; by default a new one in runs/."
     )
@@ -62,40 +46,15 @@ def define_flags() -> None:
     flags.DEFINE_string(
         "init_from", None, "A run or checkpoint whose weights a new run starts from."
     )
-    flags.DEFINE_float("stop_return", None, "Stops at this mean return of the last 100 episodes.")
-    flags.DEFINE_float("stop_steps", None, "Stops at this many steps in all.")
-    flags.DEFINE_float("stop_seconds", None, "Stops at this much training time in all.")
-
-
-def config_from_flags() -> tuple[Config, dict[str, float]]:
-    """The config, and the result keys that an RLlib experiment stops at."""
-    stop: dict[str, float] = {}
-    values: dict[str, Any] = stored_config(common.required("run_dir")) if FLAGS.resume else {}
-    if FLAGS.config:
-        settings, stop = rllib_files.read(text.read(FLAGS.config), FLAGS.config, _with_flags({}))
-        values |= settings
-    values = _with_flags(values)
-    if FLAGS["import"].value:
-        stored = values.get("imports") or []
-        stored = [stored] if isinstance(stored, str) else stored
-        values["imports"] = list(dict.fromkeys([*stored, *FLAGS["import"].value]))
-    return plain.from_plain(values), stop
-
-
-def _with_flags(values: dict[str, Any]) -> dict[str, Any]:
-    for name in _NAMED:
-        if FLAGS[name].value is not None:
-            values = plain.override(values, name, FLAGS[name].value)
-    return common.with_set_flags(values)
 
 
 def main() -> int:
-    config, stop = config_from_flags()
-    limits: dict[str, Any] = {name: stop.pop(key, None) for name, key in _LIMITS.items()}
-    limits |= {name: FLAGS[name].value for name in _LIMITS if FLAGS[name].value is not None}
-    limits["stop_at"] = stop
-    if FLAGS.resume and not Limits(**limits).given():
-        limits |= stored_limits(FLAGS.run_dir).given()
+    if FLAGS.seeds is not None or (FLAGS.resume and seeds.stored(common.required("run_dir"))):
+        return _train_seeds()
+    values, limits = settings.from_flags(stored_config(FLAGS.run_dir) if FLAGS.resume else {})
+    config = plain.from_plain(values)
+    if FLAGS.resume and not limits:
+        limits = stored_limits(FLAGS.run_dir).given()
     run_dir = FLAGS.run_dir or _new_run_dir(config)
     try:
         with Progress() as progress, acknowledging(lambda: progress.has_result):
@@ -113,7 +72,7 @@ def main() -> int:
         if stored_config(run_dir):
             print(f"To continue: {_resume_command(run_dir)}")
         raise
-    target = limits["stop_return"]
+    target = limits.get("stop_return")
     missed = target is not None and not Limits(**limits).solved(result, config)
     if target is not None:
         print(f"{'Did not reach' if missed else 'Reached'} a mean return of {target:g}.")
@@ -121,7 +80,51 @@ def main() -> int:
         print(f"The checkpoint with the best score is {best}.")
     env = " --env=YOUR_ENV" if config.env is None else ""
     print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={shlex.quote(str(run_dir))}{env}")
+    if not getattr(config, "self_play", False) and (missed or target is None):
+        _point_to_diagnose([run_dir])
     return 3 if missed else 0
+
+
+def _point_to_diagnose(run_dirs: list[str | Path]) -> None:
+    for run in (run for run in curves.read_runs(run_dirs) if progress_of(run).is_stalled):
+        print(f"The return has not improved. For why: tfrl diagnose {shlex.quote(str(run.path))}")
+        break
+
+
+def _train_seeds() -> int:
+    if FLAGS.seed is not None or any(x.partition("=")[0].strip() == "seed" for x in FLAGS.set):
+        raise ConfigError("Give --seeds or one seed, not both.")
+    stored = seeds.stored(common.required("run_dir")) if FLAGS.resume else {}
+    numbers = stored["seeds"] if FLAGS.seeds is None else seeds.parse(FLAGS.seeds)
+    values, limits = settings.from_flags(stored.get("settings", {}))
+    config, limits = plain.from_plain(values), limits or stored.get("limits", {})
+    if not limits and len(numbers) > 1:
+        raise ConfigError("Seeds take turns at the cores, so give a limit, such as --stop_steps.")
+    directory, each = Path(FLAGS.run_dir or _new_run_dir(config)).expanduser(), []
+    init_from = FLAGS.init_from or stored.get("init_from")
+    for number in numbers:
+        name = f"seed-{number}"
+        # A seed that has started keeps what was chosen for it.
+        own = settings.from_flags(x)[0] if (x := stored_config(directory / name)) else values
+        options = {"export_every_s": FLAGS.export_every_s, "init_from": init_from, **limits}
+        options["export_dir"] = FLAGS.export_dir and Path(FLAGS.export_dir, name)
+        each.append(seeds.Seed(number, directory / name, own | {"seed": number}, options))
+    record = {"seeds": list(dict.fromkeys([*stored.get("seeds", ()), *numbers])), "limits": limits}
+    record |= {"settings": plain.as_plain(values), "init_from": init_from}
+    try:
+        with SeedsProgress(each) as progress:
+            seeds.train(directory, each, record, FLAGS.resume, progress)
+    except KeyboardInterrupt:
+        print(f"To continue: {_resume_command(directory)}")
+        raise
+    for seed in (failed := [seed for seed in each if seed.status == "failed"]):
+        print(f"error: Seed {seed.number}: {seed.error} See {seed.log}.", file=sys.stderr)
+    if results := {seed.path: seed.result for seed in each if seed not in failed}:
+        print(f"The runs are in {directory}. Next: tfrl compare {shlex.quote(str(directory))}")
+    solved = [Limits(**limits).solved(x or {}, config) for x in results.values()]
+    if not (all(solved) or getattr(config, "self_play", False)):
+        _point_to_diagnose(list(results))
+    return 1 if failed else 3 if "stop_return" in limits and not all(solved) else 0
 
 
 def _resume_command(run_dir: str | Path) -> str:
@@ -130,6 +133,8 @@ def _resume_command(run_dir: str | Path) -> str:
     for name in FLAGS:
         flag = FLAGS[name]
         if flag.present and name == flag.name and name not in ("run_dir", "resume", "init_from"):
+            if name == "seeds":
+                continue  # The directory keeps them.
             values = flag.value if isinstance(flag.value, list) else [flag.value]
             words += [f"--{name}={value}" for value in values]
     return shlex.join(words)

@@ -2,7 +2,7 @@
 
 import math
 from types import ModuleType
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -15,6 +15,10 @@ from tfrl.configs.wrappers import Wrappers
 Workers = Annotated[Int, pydantic.Field(ge=0, le=10_000)]
 Keys = Annotated[
     tuple[str | Int, ...], pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x)
+]
+Trackers = Annotated[
+    tuple[Literal["mlflow", "wandb"], ...],
+    pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x),
 ]
 Steps = Annotated[Int, pydantic.Field(ge=1, le=100_000)]
 _BONUS = 0.01  # What `exploration_bonus=true` stands for.
@@ -82,6 +86,9 @@ class Config(Settings):
     """How many of a run's newest checkpoints stay."""
     exact_resume: bool = False
     """Checkpoints also hold the episodes in flight and replay, so a resume changes no weight."""
+    tracking: Trackers = ()
+    """`mlflow`, `wandb` or both: they get the run's settings, metrics and final export. Each is
+    found through its own environment variables."""
 
     @pydantic.field_validator("model", mode="before")
     @classmethod

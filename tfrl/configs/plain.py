@@ -115,6 +115,14 @@ def with_absent(stored: Mapping[str, Any], cls: type[Config]) -> dict[str, Any]:
     return values
 
 
+def dotted(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        nested = isinstance(value, Mapping)
+        flat |= dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
 def require_storable(config: Config) -> None:
     """Raises now what would otherwise stop the first checkpoint."""
     dump(to_plain(config))

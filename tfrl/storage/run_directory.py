@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +20,30 @@ LIMITS, BEST = "limits.yaml", "best"
 _log = logging.getLogger("tfrl")
 
 
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        with files.writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                cleanup.enter_context(filelock.FileLock(path / _LOCK, timeout=0))
+            except filelock.Timeout:
+                raise CheckpointError(f"Another process is training in {path}.") from None
+        yield
+
+
+def claiming(path: Path, record: str, resume: bool) -> contextlib.AbstractContextManager[None]:
+    """Claims a directory for several runs, which the file `record` in it lists."""
+    if (path / record).exists() and not resume:
+        raise ConfigError(
+            f"{path} already holds runs. Continue them with --resume, or choose another --run_dir."
+        )
+    inside = {x.name for x in path.iterdir()} - {_LOCK} if path.is_dir() else set()
+    if path.is_file() or (inside and record not in inside):
+        raise ConfigError(f"{path} holds something else. Give a new or empty --run_dir.")
+    return _locked(path)
+
+
 class RunDirectory:
     """Claims a directory for one training process, until the `with` block ends or it dies."""
 
@@ -34,6 +58,10 @@ class RunDirectory:
                 f"`run_dir` {self.path} is a checkpoint. Give its run's directory, or start a new "
                 "run from it with --init_from."
             )
+        for record in (x for x in ("seeds.yaml", "search.json") if (self.path / x).exists()):
+            raise ConfigError(
+                f"{self.path} holds several runs, as its {record} says. Choose another --run_dir."
+            )
         is_run = (self.path / METRICS).exists() or (self.path / CHECKPOINTS).exists()
         if foreign := self._foreign(is_run):
             raise ConfigError(
@@ -45,12 +73,7 @@ class RunDirectory:
                 f"{self.path} already holds a run. Continue it with --resume, or choose another "
                 "--run_dir."
             )
-        with files.writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._cleanup.enter_context(filelock.FileLock(self.path / _LOCK, timeout=0))
-            except filelock.Timeout:
-                raise CheckpointError(f"Another process is training in {self.path}.") from None
+        self._cleanup.enter_context(_locked(self.path))
 
     def _foreign(self, is_run: bool) -> list[Path]:
         """Files that training would replace or remove, and that no run of tfrl wrote."""
@@ -75,8 +98,7 @@ class RunDirectory:
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             self._tidy(iterations)
             for name, values in {LIMITS: limits, CONFIG: config}.items():
-                with files.replacing(self.path / name) as file:
-                    file.write(text.dump(dict(values)).encode())
+                files.write_text(self.path / name, text.dump(dict(values)))
             self._logs = Logs(self.path / METRICS, iterations, timesteps, self._cleanup)
         return self._logs.kept
 

@@ -15,7 +15,7 @@ from tfrl.base.errors import ConfigError, Error, suggest
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
 from tfrl.serving import layout
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, tracking
 from tfrl.storage.run_directory import BEST, CONFIG, LIMITS, RunDirectory
 from tfrl.training import setup
 from tfrl.training.signals import Interrupted, OutOfTime, Signals, deadline
@@ -130,6 +130,7 @@ def train(
     if export_dir is not None:
         layout.require_room(Path(export_dir).expanduser(), "saved_model")
     export_if_due = _exporter(export_dir, export_every_s)
+    tracking.require_installed(config.tracking, run_dir)
 
     with contextlib.ExitStack() as cleanup:
         watch = cleanup.enter_context(Watch())
@@ -143,11 +144,15 @@ def train(
                 setup.build(config) if init_from is None else setup.start_from(init_from, config)
             )
         cleanup.enter_context(algorithm)
+        trackers = cleanup.enter_context(
+            tracking.Tracking(config.tracking, Path(run.path if run else ""))
+        )
         if run and init_from is not None and not algorithm.stats.iterations:
             _save(run, algorithm)  # Or a resume after an early death would start from nothing.
-        result = _loop(algorithm, run, limits, callback, export_if_due, watch)
+        result = _loop(algorithm, run, limits, callback, export_if_due, watch, trackers)
         if export_dir is not None:
-            _log.info("Exported %s", algorithm.export(export_dir))
+            trackers.export = algorithm.export(export_dir)
+            _log.info("Exported %s", trackers.export)
         return result
 
 
@@ -205,6 +210,7 @@ def _loop(
     callback: Any,
     export_if_due: Callable[["Algorithm"], None],
     watch: Watch,
+    trackers: tracking.Tracking,
 ) -> Result:
     config, stats = algorithm.config, algorithm.stats
     result = None
@@ -213,6 +219,7 @@ def _loop(
         result = run.begin(
             plain.to_plain(config), limits.given(), stats.iterations, stats.timesteps
         )
+        trackers.begin(stats.iterations)
     result = result and result | {"episodes_in_window": len(stats.recent)}
     if result and limits.reached(result, config):
         reached = ", ".join(f"{name}={value:.12g}" for name, value in limits.flat().items())

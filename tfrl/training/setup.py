@@ -124,7 +124,9 @@ def restore(path: str | Path, **overrides: Any) -> "Algorithm":
     values = saved.config
     for key, value in overrides.items():
         values = plain.override(values, key, value)
-    return resume_from(saved, plain.from_plain(values))
+    if (config := plain.from_plain(values)).tracking:
+        _log.warning("Only `tfrl.train` sends results to a tracker, so these are not sent.")
+    return resume_from(saved, config)
 
 
 def require_same_algo(saved: checkpoint.Checkpoint, config: Config) -> None:

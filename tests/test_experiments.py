@@ -1,0 +1,243 @@
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tfrl
+from tests.helpers import cli, start, tiny
+from tfrl.analysis import comparison, curves, symptoms
+from tfrl.analysis.diagnosis import diagnose
+from tfrl.analysis.progress import progress_of
+from tfrl.configs import text
+from tfrl.experiments import search, search_space
+from tfrl.storage.tracking import Tracking
+
+
+def write_run(path, results, **settings):
+    path.mkdir(parents=True)
+    rows = [
+        {"training_iteration": i, "timesteps_total": 10 * i} | x for i, x in enumerate(results, 1)
+    ]
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (path / "config.yaml").write_text(text.dump({"algo": "ppo", **settings}))
+    return path
+
+
+def test_groups_have_the_mean_and_the_interval_of_their_seeds(tmp_path):
+    scores = {"a": np.random.default_rng(0).normal(10, 2, 40), "b": [1, 3], "same-as-b": [2]}
+    for name, each in scores.items():
+        for seed, score in enumerate(each):
+            results = [{"episode_reward_mean": x} for x in (-99, float(score))]
+            write_run(tmp_path / name / str(seed), results, seed=seed, lr=0.1 if name == "a" else 1)
+    a, b, single = comparison.compare([tmp_path / name for name in scores])
+    assert (Path(a.name).name, a.runs, a.settings, a.steps) == ("a", 40, {"lr": 0.1}, 20)
+    margin = 1.96 * scores["a"].std() / 40**0.5
+    assert [a.low, a.high] == pytest.approx(scores["a"].mean() + np.array([-margin, margin]), 0.005)
+    assert (b.mean, b.low, b.high, single.low) == (2, 1, 3, None)
+    assert [group.runs for group in comparison.compare([tmp_path])] == [40, 3]
+
+
+def test_three_seeds_of_one_config_are_told_apart_one_time_in_twenty_at_most():
+    pairs = np.random.default_rng(0).normal(size=(300, 2, 3))
+    assert 0.01 < np.mean([comparison.differ(a, b) for a, b in pairs]) < 0.06
+    assert np.mean([comparison.differ(a, b + 6) for a, b in pairs[:50]]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("lr=log:0:1", "above 0 for log"),
+        ("lr=1e-3", "log:LOW:HIGH"),
+        ("num_epochs=int:1:2.5", "int:LOW:HIGH"),
+        ("gama=linear:0.5:1", "Did you mean 'gamma'"),
+        ("gamma=linear:0.5:2", "`gamma` is 2"),
+        ("seed=int:1:5", "is not searched"),
+    ],
+)
+def test_a_range_that_cannot_work_is_refused(spec, message):
+    with pytest.raises(tfrl.ConfigError, match=message):
+        search_space.changed({}, [spec], {})
+
+
+@pytest.mark.parametrize("algo", tfrl.configs.plain.CONFIGS)
+def test_every_default_range_is_valid(algo):
+    for model in ["mlp"] if algo == "dt" else tfrl.configs.models.MODELS:
+        settings = {"algo": algo, "model": model} | ({"data": "x"} if algo in ("bc", "dt") else {})
+        space = search_space.default(tfrl.configs.plain.from_plain(settings))
+        assert "lr" not in search_space.changed(space, ["lr=off"], settings)
+
+
+def test_a_search_prunes_passes_over_crashes_resumes_and_ranks_by_fresh_seeds(tmp_path):
+    """The score peaks at lr=1e-3. One trial crashes, and another is merely lucky."""
+    record = {"settings": {"lr": 1e-6}, "space": {"lr": "log:1e-6:1"}, "limits": {}}
+    jobs = []
+
+    def drive(found, count):
+        while not found.is_finished() and (count := count - 1) >= 0:
+            name, job = found.ask()
+            jobs.append((name, job["settings"]))
+            score = -abs(np.log10(job["settings"]["lr"]) + 3) + 9 * (name == "trial-000")
+            for stage in range(1, 6) if name != "trial-002" else ():
+                if found.hear(name, {"stage": stage, "score": score}):
+                    break
+            found.end(name, name == "trial-002")
+
+    drive(first := search.Search(tmp_path, record | {"count": 20, "seed": 5}, print), 8)
+    cut_short = first.ask()
+    drive(found := search.Search(tmp_path, search.stored(tmp_path), print), 99)
+    assert jobs[0][1] == {"lr": 1e-6, "seed": 5} and jobs[8] == (
+        cut_short[0],
+        cut_short[1]["settings"],
+    )
+    assert len(jobs) == len(dict(jobs)) == 20 + 9
+    assert {"finished", "failed", "pruned"} == {x.state for x in found.trials.values()}
+    assert not {x["seed"] for _, x in jobs[:20]} & {x["seed"] for _, x in jobs[20:]}
+    (best, scores), _, (lucky, _) = found.ranking()
+    assert lucky.name == "trial-000" and min(scores) > -0.3 and 5e-4 < best.drawn["lr"] < 2e-3
+
+
+@pytest.mark.slow
+def test_tune_runs_on_ray_and_leaves_a_config_to_train_with(tmp_path):
+    (tmp_path / "my.yaml").write_text("env: CartPole-v1\ncompile: false\ntrain_batch_size: 512\n")
+    command = "tune --config=my.yaml --algo=a2c --trials=1 --stop_steps=1 --run_dir=s"
+    done = cli(command, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "trial-000-repeat-3  finished" in done.stdout and not done.stderr
+    assert text.read(tmp_path / "s/best.yaml") == text.read(
+        tmp_path / "s/trial-000/config.yaml"
+    ) | {"seed": None}
+
+
+@pytest.mark.slow
+def test_seeds_outlive_a_failure_stop_together_and_resume_together(tmp_path):
+    flags = "--env=CartPole-v1 --algo=a2c --set=compile=false --run_dir=b"
+    (tmp_path / "b").mkdir()
+    arguments = ["-m", "tfrl", "train", *flags.split(), "--seeds=1,2", "--stop_steps=1e9"]
+    with start(*arguments, cwd=tmp_path, env={"TFRL_CORES": "1"}) as process:
+        next(line for line in process.stdout if "steps" in line)
+        process.send_signal(signal.SIGINT)
+        assert "To continue" in process.communicate()[0] and process.returncode == 130
+    assert not (tmp_path / "b/seed-2").exists()
+    (tmp_path / "b/seed-1/config.yaml").unlink()
+    (tmp_path / "b/seed-1/checkpoints").rename(tmp_path / "saved")
+    assert list((tmp_path / "saved").iterdir())
+
+    done = cli("train --run_dir=b --resume --stop_steps=300", tmp_path)
+    assert done.returncode == 1 and "error: Seed 1: " in done.stderr
+    (run,) = curves.read_runs([tmp_path / "b/seed-2"])
+    assert (run.settings["seed"], run.settings["algo"], len(run.results)) == (2, "a2c", 2)
+
+
+@pytest.fixture
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.mark.slow
+def test_a_tracker_that_was_down_gets_the_whole_run_in_one_record(
+    tmp_path, free_port, monkeypatch, caplog
+):
+    import urllib3
+
+    address = f"http://127.0.0.1:{free_port}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    config, run = tiny("a2c", compile=False, tracking="mlflow"), tmp_path / "run"
+    assert tfrl.train(config, run_dir=run, stop_steps=30)["training_iteration"] == 2
+    assert "mlflow does not have all of this run" in caplog.text
+
+    def get(path, **fields):
+        return urllib3.request(
+            "GET",
+            f"{address}/api/2.0/mlflow/{path}",
+            fields=fields,
+            retries=urllib3.Retry(200, backoff_factor=0.5, backoff_max=0.5),
+        ).json()
+
+    arguments = f"-m mlflow server --host=127.0.0.1 --port={free_port} --workers=1".split()
+    with start(*arguments, cwd=tmp_path, stdout=None, stderr=None, process_group=0) as server:
+        try:
+            get("experiments/get", experiment_id=0)
+            monkeypatch.setattr("tfrl.storage.tracking._WAIT_S", 120)
+            tfrl.train(run_dir=run, resume=True, stop_steps=50)
+            record = json.loads((run / "mlflow.json").read_text())["record"]
+            tfrl.train(run_dir=run, resume=True, stop_steps=70, export_dir=tmp_path / "export")
+            history = get(
+                "metrics/get-history",
+                run_id=record,
+                metric_key="training_iteration",
+                max_results=99,
+            )
+            whole, stored = (
+                get("runs/get", run_id=record)["run"],
+                get("artifacts/list", run_id=record, path="export"),
+            )
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    assert [x["value"] for x in history["metrics"]] == [1, 2, 3, 4]
+    assert {"key": "model.name", "value": "mlp"} in whole["data"]["params"]
+    assert whole["info"]["status"] == "FINISHED"
+    assert "export/saved_model.pb" in [x["path"] for x in stored["files"]]
+
+
+@pytest.mark.slow
+def test_wandb_gets_settings_and_metrics_offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr("tfrl.storage.tracking._WAIT_S", 120)
+    run = write_run(tmp_path / "run", [{"my_metric": 1.25, "none": None}], my_setting="a value")
+    with Tracking(["wandb"], run) as trackers:
+        trackers.begin(0)
+    record = json.loads((run / "wandb.json").read_text())["record"]
+    (log,) = run.glob(f"wandb/offline-run-*/run-{record}.wandb")
+    assert all(x in log.read_bytes() for x in (b"my_metric", b"1.25", b"a value"))
+
+
+def test_tracking_is_refused_where_nothing_would_be_sent():
+    config = tiny(tracking=["mlflow"])
+    for start_without_a_directory in (config.build, lambda: tfrl.train(config)):
+        with pytest.raises(tfrl.ConfigError, match="`run_dir`"):
+            start_without_a_directory()
+
+
+@pytest.mark.parametrize(
+    ("check", "settings", "faulty"),
+    [
+        (
+            symptoms.no_reward,
+            {},
+            {"step_reward_mean": 0, "episode_reward_min": 0, "episode_reward_max": 0},
+        ),
+        (symptoms.updates_too_large, {}, {"learner/kl": 0.5}),
+        (symptoms.updates_too_small, {"lr": 1e-4}, {"learner/kl": 1e-5}),
+        (
+            symptoms.value_explains_nothing,
+            {},
+            {"learner/explained_variance": 0, "episode_reward_mean": 1},
+        ),
+        (symptoms.slow_environment, {}, {"time_env_s": 0.9}),
+    ],
+)
+def test_a_symptom_is_found_only_where_it_is(check, settings, faulty, tmp_path):
+    usual = {"step_reward_mean": 1, "learner/kl": 0.01, "learner/explained_variance": 0.5}
+    usual |= {"time_env_s": 0.3, "time_this_iter_s": 1, "timesteps_this_iter": 100}
+    usual |= {"episodes_in_window": 100, "episode_len_mean": 20, "episode_reward_min": 0}
+    healthy = [usual | {"episode_reward_mean": i, "episode_reward_max": 9 + i} for i in range(20)]
+    for name, results in {"healthy": healthy, "faulty": [x | faulty for x in healthy]}.items():
+        (run,) = curves.read_runs([write_run(tmp_path / name, results)])
+        finding = check(run, tfrl.PPOConfig(**settings), progress_of(run))
+        assert (finding and finding.code) == (check.__name__ if name == "faulty" else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "codes"), [("tfrl/StatelessCartPole-v0", ["needs_memory"]), ("CartPole-v1", [])]
+)
+def test_a_hidden_velocity_is_diagnosed(env, codes, tmp_path):
+    tfrl.train(tiny("a2c", env=env), run_dir=tmp_path, stop_steps=1)
+    assert [finding.code for finding in diagnose(tmp_path)] == codes

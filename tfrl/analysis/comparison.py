@@ -1,0 +1,97 @@
+"""Groups of runs side by side, and whether their seeds can tell them apart."""
+
+import dataclasses
+import logging
+import os
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfrl.analysis import curves
+from tfrl.base.errors import ConfigError, suggest
+
+_DRAWS = 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    name: str
+    runs: int
+    mean: float
+    low: float | None  # Of a 95% bootstrap interval, which one run cannot give.
+    high: float | None
+    scores: list[float]
+    steps: float  # This and the seconds are means.
+    seconds: float
+    settings: dict[str, Any]  # Those that differ between the groups.
+
+
+def compare(paths: Sequence[str | Path], metric: str = "episode_reward_mean") -> list[Group]:
+    """The highest first. A run's score is its last value of `metric`.
+
+    Runs go together if they differ only in their seed, and were not in different `paths` that
+    each hold several.
+    """
+    parts: dict[Any, list[curves.Run]] = {}
+    seen, known = set(), set[str]()
+    for path in paths:
+        for run in curves.read_runs([path]):
+            known.update(*run.results)
+            if not len(run.series("timesteps_total", metric)[1]):
+                logging.getLogger("tfrl").warning(
+                    "%s has no %s, and is left out.", run.path, metric
+                )
+            elif run.path.resolve() not in seen:
+                seen.add(run.path.resolve())
+                is_itself = Path(path).expanduser() in (run.path, run.path / curves.METRICS)
+                parts.setdefault(None if is_itself else path, []).append(run)
+    if not parts:
+        raise ConfigError(f"No run has a value of {metric!r}. {suggest(metric, known - {metric})}")
+    groups = [runs for part in parts.values() for runs in curves.group(part).values()]
+    keys = dict.fromkeys(key for runs in groups for key in runs[0].settings if key != "seed")
+    # A setting that only some algorithm or model has follows from that choice.
+    differ = [
+        k for k in keys if len({repr(x[0].settings[k]) for x in groups if k in x[0].settings}) > 1
+    ]
+    names = [os.path.commonpath([x.path.absolute() for x in runs]) for runs in groups]
+    found = []
+    for runs, name in zip(groups, names, strict=True):
+        is_alone = sum(Path(other).is_relative_to(name) for other in names) == 1
+        name = os.path.relpath(name) if is_alone else str(runs[0].path) + ", ..." * (len(runs) > 1)
+        found.append(_group(name, runs, metric, differ))
+    return sorted(found, key=lambda group: -group.mean)
+
+
+def _group(name: str, runs: Sequence[curves.Run], metric: str, keys: Sequence[str]) -> Group:
+    def last(key: str) -> list[float]:
+        return [
+            float(x[-1]) if len(x := run.series("timesteps_total", key)[1]) else 0.0 for run in runs
+        ]
+
+    scores, mean = last(metric), statistics.fmean
+    low, high = interval(scores) if len(scores) > 1 else (None, None)
+    spent = mean(last("timesteps_total")), mean(last("time_total_s"))
+    settings = {key: runs[0].settings[key] for key in keys if key in runs[0].settings}
+    return Group(name, len(runs), mean(scores), low, high, scores, *spent, settings)
+
+
+def interval(scores: Sequence[float]) -> tuple[float, float]:
+    means = np.random.default_rng(0).choice(scores, (_DRAWS, len(scores))).mean(1)
+    low, high = np.percentile(means, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def differ(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Welch's test at 5%. With few seeds a bootstrap interval is too narrow to decide by."""
+    if min(len(a), len(b)) < 2:
+        return False
+    errors = [statistics.variance(x) / len(x) for x in (a, b)]
+    gap, error = abs(statistics.fmean(a) - statistics.fmean(b)), sum(errors)
+    if not error:
+        return gap > 0
+    freedom = 1 / sum((e / error) ** 2 / (len(x) - 1) for e, x in zip(errors, (a, b), strict=True))
+    chance = np.abs(np.random.default_rng(0).standard_t(freedom, _DRAWS))
+    return bool(gap / error**0.5 > np.percentile(chance, 95))

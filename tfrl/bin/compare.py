@@ -1,0 +1,68 @@
+"""Compares runs: the settings that differ, the final score over seeds, and what it took.
+
+  tfrl compare runs/a runs/b
+  tfrl compare runs --metric=evaluation/episode_reward_mean --json
+
+Runs that differ only in their seed make one group.
+"""
+
+import dataclasses
+import itertools
+import json
+
+from absl import flags
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from tfrl.analysis import comparison
+from tfrl.base.errors import ConfigError
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+
+_ALL_PAIRS = 5  # With more groups than this, each is tested against the best alone.
+
+
+def define_flags() -> None:
+    flags.DEFINE_string("metric", "episode_reward_mean", "The key whose last value is the score.")
+    flags.DEFINE_bool("json", False, "Prints one JSON object.")
+
+
+def main(paths: list[str]) -> None:
+    if not paths:
+        raise ConfigError("Name the runs to compare, as in `tfrl compare runs/a runs/b`.")
+    groups = comparison.compare(paths, FLAGS.metric)
+    pairs = list(itertools.combinations(groups, 2))
+    pairs = pairs if len(groups) <= _ALL_PAIRS else pairs[: len(groups) - 1]
+    alike = [(a, b) for a, b in pairs if not comparison.differ(a.scores, b.scores)]
+    if FLAGS.json:
+        found = {"groups": list(map(dataclasses.asdict, groups))}
+        found["not_told_apart"] = [[a.name, b.name] for a, b in alike]  # type: ignore[misc]
+        # A setting may be infinite, which JSON cannot say.
+        print(json.dumps(json.loads(json.dumps(found, default=str), parse_constant=str)))
+        return
+    numbers = "Runs", "Score", "95% interval", "Steps", "Seconds"
+    columns = (Column(name, justify="right", no_wrap=True) for name in numbers)
+    table = Table(Column("Group", overflow="fold"), *columns, box=box.SIMPLE_HEAD, show_edge=False)
+    table.add_column("Settings that differ", overflow="fold")
+    for x in groups:
+        interval = "-" if x.low is None else f"{x.low:.4g} to {x.high:.4g}"
+        differing = " ".join(f"{k}={str(v).replace(' ', '')}" for k, v in x.settings.items())
+        cells = x.name, x.runs, f"{x.mean:.4g}", interval, f"{x.steps:,.0f}", f"{x.seconds:,.0f}"
+        table.add_row(*(Text(str(cell)) for cell in (*cells, differing)))
+    console = Console()
+    console.print(table) if console.is_terminal else Console(width=200).print(table)
+    for a, b in alike:
+        why = (
+            "one run says nothing of the spread" if 1 in (a.runs, b.runs) else "the gap may be luck"
+        )
+        print(f"These seeds cannot tell {a.name} and {b.name} apart: {why}. Add seeds.")
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main, takes_paths=True)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,63 @@
+"""The flags that say what to train and for how long, for `train` and `tune`."""
+
+from typing import Any
+
+from absl import flags
+
+from tfrl.bin import common
+from tfrl.bin.common import FLAGS
+from tfrl.compat.rllib import files as rllib_files
+from tfrl.configs import plain, text
+from tfrl.configs.models import MODELS
+from tfrl.training.run import Limits
+
+_NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
+_LIMITS = {
+    "stop_return": "episode_reward_mean",
+    "stop_steps": "timesteps_total",
+    "stop_seconds": "time_total_s",
+}
+
+
+def define_flags() -> None:
+    flags.DEFINE_string("algo", None, f"One of {', '.join(plain.CONFIGS)}; by default ppo.")
+    flags.DEFINE_string(
+        "env", None, "A Gymnasium id, module:id, module:callable or a PettingZoo module."
+    )
+    flags.DEFINE_string(
+        "data", None, "Logged episodes for dt, bc, dqn or sac: a file, folder or glob."
+    )
+    flags.DEFINE_string(
+        "model", None, f"One of {', '.join(MODELS)}, or module:Class; by default mlp."
+    )
+    flags.DEFINE_integer("num_workers", None, "Ray actors that sample; with 0, the driver does.")
+    flags.DEFINE_integer("seed", None, "Makes a synchronous run repeatable.")
+    flags.DEFINE_string("config", None, "A YAML file of settings: a run's config.yaml, or RLlib's.")
+    common.define_set_flag("changes any setting. May be repeated.")
+    flags.DEFINE_float("stop_return", None, "Stops at this mean return of the last 100 episodes.")
+    flags.DEFINE_float("stop_steps", None, "Stops at this many steps in all.")
+    flags.DEFINE_float("stop_seconds", None, "Stops at this much training time in all.")
+
+
+def from_flags(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `stored` settings as the flags change them, and the limits that are given."""
+    stop: dict[str, float] = {}  # The result keys that an RLlib experiment stops at.
+    values = dict(stored)
+    if FLAGS.config:
+        settings, stop = rllib_files.read(text.read(FLAGS.config), FLAGS.config, _with_flags({}))
+        values |= settings
+    values = _with_flags(values)
+    if FLAGS["import"].value:
+        imports = values.get("imports") or []
+        imports = [imports] if isinstance(imports, str) else imports
+        values["imports"] = list(dict.fromkeys([*imports, *FLAGS["import"].value]))
+    limits: dict[str, Any] = {name: stop.pop(key, None) for name, key in _LIMITS.items()}
+    limits |= {name: FLAGS[name].value for name in _LIMITS if FLAGS[name].value is not None}
+    return values, Limits(**limits, stop_at=stop).given()
+
+
+def _with_flags(values: dict[str, Any]) -> dict[str, Any]:
+    for name in _NAMED:
+        if FLAGS[name].value is not None:
+            values = plain.override(values, name, FLAGS[name].value)
+    return common.with_set_flags(values)

@@ -1,0 +1,103 @@
+"""Searches for better settings, and writes the best as best.yaml.
+
+  tfrl tune --config=my.yaml --stop_steps=2e5 --trials=30 --run_dir=runs/search
+  tfrl tune --env=CartPole-v1 --stop_steps=5e4 --search=lr=log:1e-5:1e-2 --search=gamma=off ...
+  tfrl tune --run_dir=runs/search --resume
+
+The first trial is your own config. The best three are trained again on three fresh seeds, and that
+is the score reported. The limits are those of one trial.
+"""
+
+import secrets
+import shlex
+import statistics
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from tfrl.base import registry
+from tfrl.base.errors import ConfigError
+from tfrl.bin import common, settings
+from tfrl.bin.common import FLAGS
+from tfrl.configs import plain
+from tfrl.envs.wrapping import find_wrapped
+from tfrl.experiments import search, search_space
+
+
+def define_flags() -> None:
+    settings.define_flags()
+    flags.DEFINE_integer("trials", None, "How many settings to try; by default 20.", 1, 10_000)
+    flags.DEFINE_multi_string(
+        "search",
+        [],
+        "KEY= and then log:LOW:HIGH, linear:LOW:HIGH, int:LOW:HIGH, choice:A,B,C or off: changes "
+        "what is searched. May be repeated.",
+    )
+    flags.DEFINE_string("run_dir", None, "Gets a run for each trial, and best.yaml.")
+    flags.DEFINE_bool("resume", False, "Continues the search in --run_dir, or starts it.")
+
+
+def _record(directory: Path) -> dict[str, Any]:
+    stored = search.stored(directory) if FLAGS.resume else {}
+    values, limits = settings.from_flags(stored.get("settings", {}))
+    values, limits = plain.as_plain(values), limits or stored.get("limits", {})
+    config = plain.from_plain(values)
+    if not limits.keys() & {"stop_steps", "stop_seconds"}:
+        raise ConfigError("Give each trial a budget: --stop_steps or --stop_seconds.")
+    if getattr(config, "self_play", False) or not getattr(config, "plays_episodes", True):
+        raise ConfigError(
+            "A search compares returns, which self-play and a run without `env` cannot give."
+        )
+    for module in config.imports:
+        registry.import_module(module)
+    find_wrapped(config.env, config.wrappers)  # Or every trial would fail on it.
+    space = search_space.changed(
+        stored.get("space") or search_space.default(config), FLAGS.search, values
+    )
+    record = {"settings": values, "limits": limits, "space": space}
+    for key in (key for key in record if stored and record[key] != stored[key]):
+        raise ConfigError(
+            f"The search in {directory} had the {key} {stored[key]}, and its trials would not "
+            f"compare with new ones of {record[key]}. Choose another --run_dir."
+        )
+    seed = secrets.randbelow(2**31) if config.seed is None else config.seed
+    count = FLAGS.trials or stored.get("count", 20)
+    return {"seed": seed} | stored | record | {"count": count}
+
+
+def _shown(params: dict[str, Any]) -> str:
+    parts = (f"{k}={x:.3g}" if isinstance(x, float) else f"{k}={x}" for k, x in params.items())
+    return " ".join(part.replace(" ", "") for part in parts) or "(your config)"
+
+
+def main() -> None:
+    directory = Path(common.required("run_dir")).expanduser()
+    record = _record(directory)
+    print(f"Searching {' '.join(f'{k}={x}' for k, x in record['space'].items())}", flush=True)
+
+    def show(trial: search.Trial) -> None:
+        params = "" if trial.of else _shown(search_space.values_of(record["space"], trial.drawn))
+        outcome = trial.error.partition("\n")[0] if trial.error else f"{trial.score:8.4g}"
+        print(f"{trial.name}  {trial.state:<8}  {outcome}  {params}".rstrip(), flush=True)
+
+    try:
+        found = search.search(directory, record, FLAGS.resume, show)
+    except KeyboardInterrupt:
+        print(f"To continue: tfrl tune --run_dir={shlex.quote(str(directory))} --resume")
+        raise
+    print("\nMean return on fresh seeds:")
+    for trial, scores in found.ranking():
+        each = ", ".join(f"{score:.4g}" for score in scores)
+        print(
+            f"{trial.name}  {statistics.fmean(scores):8.4g} ({each})  {_shown(found.params(trial))}"
+        )
+    print(f"Next: tfrl train --config={shlex.quote(str(directory / search.BEST))}")
+
+
+def run() -> None:
+    common.run_binary(__doc__, define_flags, main)
+
+
+if __name__ == "__main__":
+    run()

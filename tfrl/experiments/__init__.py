@@ -1,0 +1,1 @@
+"""Many runs at once: several seeds, and a search over settings."""

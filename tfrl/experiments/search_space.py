@@ -1,0 +1,99 @@
+"""Which settings a search varies, and over what."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tfrl.base.errors import ConfigError
+from tfrl.configs import plain, text
+from tfrl.configs.common import Config
+
+Space = dict[str, str]  # A dotted key, and its range as `--search` writes it.
+_FORMS = "log:LOW:HIGH, linear:LOW:HIGH, int:LOW:HIGH, choice:A,B,C or off"
+_ON_POLICY = {"entropy_coeff": "log:1e-4:0.1"}
+_GAE = _ON_POLICY | {"lambda_": "choice:0.8,0.9,0.95,0.98"}
+_Q = {"n_step": "choice:1,3,5"}
+_OF_ALGORITHMS = {
+    "ppo": _GAE | {"num_epochs": "choice:2,4,10"},
+    "pg": _ON_POLICY,
+    "dqn": _Q | {"training_intensity": "choice:8,16,32,64"},
+    "apex": _Q,
+    "sac": {"tau": "log:0.002:0.05", "n_step": "choice:1,3"},
+    "bc": {"train_batch_size": "choice:256,1024,4096"},
+    "dt": {"max_seq_len": "choice:4,8,20", "weight_decay": "log:0.001:0.3"},
+} | dict.fromkeys(["a2c", "a3c", "impala"], _GAE)
+_OF_MODELS = {
+    "mlp": {"model.hidden": "choice:[64,64],[128,128],[256,256]"},
+    "gtrxl": {"model.memory": "choice:16,32,64,128", "model.width": "choice:32,64"},
+} | dict.fromkeys(["lstm", "gru", "lru", "dnc"], {"model.units": "choice:32,64,128"})  # noqa: RUF024
+
+
+def default(config: Config) -> Space:
+    space = {"lr": "log:3e-5:1e-2"}
+    if "gamma" not in config.model_fields_set and config.algo not in ("bc", "dt"):
+        space["gamma"] = "choice:0.9,0.97,0.99,0.997"  # One that is given is the user's objective.
+    of_model = {} if config.algo == "dt" else _OF_MODELS.get(config.model.name, {})
+    return space | _OF_ALGORITHMS.get(config.algo, {}) | of_model
+
+
+def changed(space: Space, assignments: Sequence[str], settings: Mapping[str, Any]) -> Space:
+    """`space` after each `key=range`. The ends of every range are tried on `settings`."""
+    space = dict(space)
+    for assignment in assignments:
+        key, _, spec = (part.strip() for part in assignment.partition("="))
+        if key in ("seed", "env", "algo") or (spec == "off" and key not in space):
+            raise ConfigError(f"--search={assignment}: `{key}` is not searched.")
+        space[key] = spec
+    space = {key: spec for key, spec in space.items() if spec != "off"}
+    if not space:
+        raise ConfigError(f"Nothing is left to search. Give --search=KEY= and one of {_FORMS}.")
+    for key, spec in space.items():
+        for value in parse(key, spec)[1]:
+            try:
+                plain.from_plain(with_params(settings, {key: value}))
+            except ConfigError as error:
+                raise ConfigError(f"--search={key}={spec}: {error}") from None
+    return space
+
+
+def parse(key: str, spec: str) -> tuple[str, list[Any]]:
+    """The kind of range, and its two ends or its choices."""
+    kind, _, rest = spec.partition(":")
+    source = f"--search={key}={spec}"
+    if kind == "choice" and (choices := text.parse(f"[{rest}]", source)):
+        return kind, choices
+    if kind in ("log", "linear", "int"):
+        ends = [text.parse(end, source) for end in rest.split(":")]
+        types = (int,) if kind == "int" else (int, float)
+        least = 0 if kind == "log" else -math.inf
+        are_numbers = len(ends) == 2 and all(type(end) in types for end in ends)
+        if are_numbers and least < ends[0] < ends[1] < math.inf:
+            return kind, ends
+    raise ConfigError(
+        f"{source} should be KEY= and one of {_FORMS}, with LOW below HIGH, and above 0 for log."
+    )
+
+
+def distributions(space: Space, optuna: Any) -> dict[str, Any]:
+    """A choice is drawn as its index, since it may be a list."""
+    found, kinds = {}, optuna.distributions
+    for key, spec in space.items():
+        kind, values = parse(key, spec)
+        if kind == "choice":
+            found[key] = kinds.CategoricalDistribution(range(len(values)))
+        elif kind == "int":
+            found[key] = kinds.IntDistribution(*values)
+        else:
+            found[key] = kinds.FloatDistribution(*values, log=kind == "log")
+    return found
+
+
+def values_of(space: Space, drawn: Mapping[str, Any]) -> dict[str, Any]:
+    ranges = {key: parse(key, space[key]) for key in drawn}
+    return {k: ranges[k][1][x] if ranges[k][0] == "choice" else x for k, x in drawn.items()}
+
+
+def with_params(settings: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in params.items():
+        settings = plain.override(settings, key, value)
+    return dict(settings)
