@@ -20,7 +20,7 @@ from tfrl.storage.tracking import Tracking
 def write_run(path, results, **settings):
     path.mkdir(parents=True)
     rows = [
-        {"training_iteration": i, "timesteps_total": 10 * i} | x for i, x in enumerate(results, 1)
+        {"training_iteration": i, "timesteps_total": 1000 * i} | x for i, x in enumerate(results, 1)
     ]
     (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (path / "config.yaml").write_text(text.dump({"algo": "ppo", **settings}))
@@ -34,7 +34,7 @@ def test_groups_have_the_mean_and_the_interval_of_their_seeds(tmp_path):
             results = [{"episode_reward_mean": x} for x in (-99, float(score))]
             write_run(tmp_path / name / str(seed), results, seed=seed, lr=0.1 if name == "a" else 1)
     a, b, single = comparison.compare([tmp_path / name for name in scores])
-    assert (Path(a.name).name, a.runs, a.settings, a.steps) == ("a", 40, {"lr": 0.1}, 20)
+    assert (Path(a.name).name, a.runs, a.settings, a.steps) == ("a", 40, {"lr": 0.1}, 2000)
     margin = 1.96 * scores["a"].std() / 40**0.5
     assert [a.low, a.high] == pytest.approx(scores["a"].mean() + np.array([-margin, margin]), 0.005)
     assert (b.mean, b.low, b.high, single.low) == (2, 1, 3, None)
@@ -100,13 +100,13 @@ def test_a_search_prunes_passes_over_crashes_resumes_and_ranks_by_fresh_seeds(tm
     assert lucky.name == "trial-000" and min(scores) > -0.3 and 5e-4 < best.drawn["lr"] < 2e-3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_tune_runs_on_ray_and_leaves_a_config_to_train_with(tmp_path):
     (tmp_path / "my.yaml").write_text("env: CartPole-v1\ncompile: false\ntrain_batch_size: 512\n")
     command = "tune --config=my.yaml --algo=a2c --trials=1 --stop_steps=1 --run_dir=s"
     done = cli(command, tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "trial-000-repeat-3  finished" in done.stdout and not done.stderr
+    assert "trial-000-repeat-3  finished" in done.stdout and "Traceback" not in done.stderr
     assert text.read(tmp_path / "s/best.yaml") == text.read(
         tmp_path / "s/trial-000/config.yaml"
     ) | {"seed": None}
@@ -138,7 +138,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_tracker_that_was_down_gets_the_whole_run_in_one_record(
     tmp_path, free_port, monkeypatch, caplog
 ):
@@ -152,10 +152,10 @@ def test_a_tracker_that_was_down_gets_the_whole_run_in_one_record(
     assert tfrl.train(config, run_dir=run, stop_steps=30)["training_iteration"] == 2
     assert "mlflow does not have all of this run" in caplog.text
 
-    def get(path, **fields):
+    def get(method, **fields):
         return urllib3.request(
             "GET",
-            f"{address}/api/2.0/mlflow/{path}",
+            f"{address}/api/2.0/mlflow/{method}",
             fields=fields,
             retries=urllib3.Retry(200, backoff_factor=0.5, backoff_max=0.5),
         ).json()

@@ -80,6 +80,7 @@ def test_only_the_critic_sees_the_state_or_else_every_observation(has_state):
     assert {tuple(x) for x in central[own[..., 1] == 1]} == {tuple(expected)}
 
 
+@pytest.mark.slow
 def test_a_team_resumes_evaluates_exports_and_is_served(tmp_path):
     run, served = tmp_path / "run", tmp_path / "served"
     policies = {"early": ["w_[01]"], "late": ["w_2"]}
@@ -205,7 +206,7 @@ def test_self_play_finds_the_winning_moves_and_resumes_with_its_pool(tmp_path):
         assert len(algo.plan.league.copies) == result["self_play/pool_size"] > 4
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_worker_that_dies_is_replaced(tmp_path):
     def make(context):
         def die_once():

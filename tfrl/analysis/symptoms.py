@@ -39,6 +39,8 @@ def no_reward(run: Run, config: Any, progress: Progress) -> Finding | None:
     if not len(each) or np.ptp(each) > 1e-6 * abs(each[0]) or len(set(returns.round(6))) > 1:
         return None
     steps = column(run, "timesteps_total")[-1]
+    if steps < 2000:  # Too few for episodes to have shown their differences.
+        return None
     ending = f", and every episode returned {returns[0]:g}" if len(returns) else ""
     bonus = "--set=exploration_bonus=true, " * (not getattr(config, "exploration_bonus", True))
     return Finding(
