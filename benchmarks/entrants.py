@@ -73,6 +73,14 @@ CONFIGS["pong"] = tfrl.PPOConfig(
     minibatch_size=256,
     num_epochs=4,
 )
+CONFIGS["spread"] = tfrl.PPOConfig(
+    env=meter.spread,
+    num_workers=2,
+    num_envs_per_worker=8,
+    train_batch_size=2048,
+    minibatch_size=768,
+    num_epochs=10,
+)
 CONFIGS["dqn-one"] = CONFIGS["dqn"].replace(num_envs_per_worker=1, rollout_fragment_length=256)
 for size in 128, 256:  # tfrl's default layers and batch, and Stable-Baselines3's.
     CONFIGS[f"sac-{size}"] = tfrl.SACConfig(

@@ -19,6 +19,13 @@ def log(kind, value=0):
         file.write(f"{kind} {time.time()} {value}\n")
 
 
+def _count():
+    global _steps
+    _steps += 1
+    if _steps % _EVERY == 0:
+        log("steps", _EVERY)
+
+
 class Metered(gymnasium.Wrapper):
     """An environment, or the task `name` with only the `shown` part of its observations."""
 
@@ -37,12 +44,9 @@ class Metered(gymnasium.Wrapper):
         return obs[self._shown], info
 
     def step(self, action):
-        global _steps
         obs, reward, terminated, truncated, info = self.env.step(action)
-        _steps += 1
+        _count()
         self._total += reward
-        if _steps % _EVERY == 0:
-            log("steps", _EVERY)
         if terminated or truncated:
             log("episode", self._total)
         return obs[self._shown], reward, terminated, truncated, info
@@ -65,3 +69,18 @@ def pong(*_, **__):
     game = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1, obs_type="grayscale")
     frames = gymnasium.wrappers.AtariPreprocessing(game)
     return Metered(gymnasium.wrappers.FrameStackObservation(frames, 4))
+
+
+def spread(*_, **__):
+    """MPE2's simple_spread. A step is one of the whole environment."""
+    from mpe2 import simple_spread_v4
+
+    env = simple_spread_v4.parallel_env()
+    step = env.step
+
+    def counted(actions):
+        _count()
+        return step(actions)
+
+    env.step = counted
+    return env

@@ -73,6 +73,10 @@ RACES = {  # The first entrant of each is the baseline.
         Entrant("Stable-Baselines3, PPO", "sb3", "peers.sb3_train pong", 2048, 14),
         Entrant("tfrl", None, "entrants pong", 2048, 14),
     ],
+    "spread": [
+        Entrant("RLlib, PPO", "rllib", "peers.rllib_spread", 2048, 14),
+        Entrant("tfrl", None, "entrants spread", 4096, 10),
+    ],
     "lstm": [Entrant("Stable-Baselines3, LSTM", "sb3", "peers.sb3_train lstm", 1024, until=400)],
 }
 
