@@ -94,6 +94,14 @@ class Volley(pettingzoo.AECEnv):
         return self._accumulate_rewards()
 
 
+class Abrupt(Volley):
+    """Gives no agent a last turn."""
+
+    def step(self, action):
+        super().step(action)
+        self.agents = [] if self.t == 3 else self.agents
+
+
 class RLlibVolley(MultiAgentEnv):
     """`Volley` as RLlib's users write it: only the mover is shown, even at the end."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tfrl
-from tests.helpers import cli, start, tiny
+from tests.helpers import ROOT, cli, python, start, tiny
 from tfrl.analysis import comparison, curves, symptoms
 from tfrl.analysis.diagnosis import diagnose
 from tfrl.analysis.progress import progress_of
@@ -190,12 +190,17 @@ def test_a_tracker_that_was_down_gets_the_whole_run_in_one_record(
 def test_wandb_gets_settings_and_metrics_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setattr("tfrl.storage.tracking._WAIT_S", 120)
-    run = write_run(tmp_path / "run", [{"my_metric": 1.25, "none": None}], my_setting="a value")
+    run = write_run(
+        tmp_path / "run",
+        [{"my_metric": 1.25, "none": None}],
+        env_config={"a": "a value", "api_key": "hunter2"},
+    )
     with Tracking(["wandb"], run) as trackers:
         trackers.begin(0)
     record = json.loads((run / "wandb.json").read_text())["record"]
     (log,) = run.glob(f"wandb/offline-run-*/run-{record}.wandb")
     assert all(x in log.read_bytes() for x in (b"my_metric", b"1.25", b"a value"))
+    assert b"hunter2" not in log.read_bytes()
 
 
 def test_tracking_is_refused_where_nothing_would_be_sent():
@@ -241,3 +246,15 @@ def test_a_symptom_is_found_only_where_it_is(check, settings, faulty, tmp_path):
 def test_a_hidden_velocity_is_diagnosed(env, codes, tmp_path):
     tfrl.train(tiny("a2c", env=env), run_dir=tmp_path, stop_steps=1)
     assert [finding.code for finding in diagnose(tmp_path)] == codes
+
+
+@pytest.mark.thorough
+def test_a_native_config_trains_in_a_users_own_tune_script(tmp_path):
+    page = (ROOT / "docs/experiments.md").read_text()
+    script = page.split("```python\n")[1].split("```")[0].replace("50_000", "1")
+    script = script.replace("tune.Tuner(", "results = tune.Tuner(")
+    (tmp_path / "script.py").write_text(
+        script + "print([x.metrics['learner/lr'] for x in results])"
+    )
+    done = python("script.py", cwd=tmp_path)
+    assert done.stdout.splitlines()[-1] == "[0.0001, 0.001]", done.stderr

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import tfrl
-from tests.games import Nim, RLlibVolley, Shifts, Signal, Volley
+from tests.games import Abrupt, Nim, RLlibVolley, Shifts, Signal, Volley
 from tests.helpers import same_weights, shake, tiny
 from tfrl.algos.batch import unroll
 from tfrl.compat import rllib
@@ -59,13 +59,15 @@ def test_agents_that_leave_and_join_have_their_own_episodes_masks_and_memories(n
     assert 0 <= result["timesteps_total"] - 5 * result["episodes_total"] <= 4 * 4
 
 
-@pytest.mark.parametrize(("env", "last_seen"), [(Volley, 3), (RLlibVolley, 2)])
+@pytest.mark.parametrize(
+    ("env", "last_seen"), [(Volley, (3, 3)), (RLlibVolley, (2, 3)), (Abrupt, (2, 1))]
+)
 def test_a_reward_during_anothers_turn_goes_to_the_move_before_it(env, last_seen):
     with tiny(env=env, policies={"first": "a", "second": "b"}).build() as algo:
         found = columns(algo)
         stats = algo.stats.result(1.0)
-    assert episodes(found["first"]) == {((0, 2, last_seen), (0, 1 - 20, 3), True)}
-    assert episodes(found["second"]) == {((1, 3), (0, 2 - 30), True)}
+    assert episodes(found["first"]) == {((0, 2, last_seen[0]), (0, 1 - 20, 3), True)}
+    assert episodes(found["second"]) == {((1, last_seen[1]), (0, 2 - 30), True)}
     assert (stats["agent_reward_mean/a"], stats["agent_reward_mean/b"]) == (-16, -38)
     assert stats["episode_len_mean"] == 3
 

@@ -12,8 +12,11 @@ import numpy as np
 
 from tfrl.analysis import curves
 from tfrl.base.errors import ConfigError, suggest
+from tfrl.configs import text
+from tfrl.storage.run_directory import LIMITS
 
 _DRAWS = 20_000
+_log = logging.getLogger("tfrl")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,24 +40,32 @@ def compare(paths: Sequence[str | Path], metric: str = "episode_reward_mean") ->
     """
     parts: dict[Any, list[curves.Run]] = {}
     seen, known = set(), set[str]()
-    for path in paths:
+    for path in (path for path in paths if not str(path).endswith((".log", ".yaml"))):  # From a *.
         for run in curves.read_runs([path]):
             known.update(*run.results)
             if not len(run.series("timesteps_total", metric)[1]):
-                logging.getLogger("tfrl").warning(
-                    "%s has no %s, and is left out.", run.path, metric
-                )
+                _log.warning("%s has no %s, and is left out.", run.path, metric)
             elif run.path.resolve() not in seen:
                 seen.add(run.path.resolve())
                 is_itself = Path(path).expanduser() in (run.path, run.path / curves.METRICS)
-                parts.setdefault(None if is_itself else path, []).append(run)
+                parts.setdefault(_limits(run) if is_itself else (path,), []).append(run)
     if not parts:
         raise ConfigError(f"No run has a value of {metric!r}. {suggest(metric, known - {metric})}")
     groups = [runs for part in parts.values() for runs in curves.group(part).values()]
     keys = dict.fromkeys(key for runs in groups for key in runs[0].settings if key != "seed")
     # A setting that only some algorithm or model has follows from that choice.
+    kinds = {(x[0].settings.get("algo"), x[0].settings.get("model.name")) for x in groups}
     differ = [
-        k for k in keys if len({repr(x[0].settings[k]) for x in groups if k in x[0].settings}) > 1
+        key
+        for key in keys
+        if len(
+            {
+                repr(x[0].settings.get(key))
+                for x in groups
+                if key in x[0].settings or len(kinds) == 1
+            }
+        )
+        > 1
     ]
     names = [os.path.commonpath([x.path.absolute() for x in runs]) for runs in groups]
     found = []
@@ -65,15 +76,24 @@ def compare(paths: Sequence[str | Path], metric: str = "episode_reward_mean") ->
     return sorted(found, key=lambda group: -group.mean)
 
 
+def _limits(run: curves.Run) -> str:
+    return repr(text.read(path)) if (path := run.path / LIMITS).exists() else ""
+
+
 def _group(name: str, runs: Sequence[curves.Run], metric: str, keys: Sequence[str]) -> Group:
     def last(key: str) -> list[float]:
         return [
             float(x[-1]) if len(x := run.series("timesteps_total", key)[1]) else 0.0 for run in runs
         ]
 
+    steps, seeds = last("timesteps_total"), [run.settings.get("seed", run.path) for run in runs]
+    if min(steps) < 0.5 * max(steps):
+        _log.warning("The runs of %s have from %d to %d steps.", name, min(steps), max(steps))
+    if len(set(map(str, seeds))) < len(seeds):
+        _log.warning("Some runs of %s have the same seed, so its interval is too narrow.", name)
     scores, mean = last(metric), statistics.fmean
     low, high = interval(scores) if len(scores) > 1 else (None, None)
-    spent = mean(last("timesteps_total")), mean(last("time_total_s"))
+    spent = mean(steps), mean(last("time_total_s"))
     settings = {key: runs[0].settings[key] for key in keys if key in runs[0].settings}
     return Group(name, len(runs), mean(scores), low, high, scores, *spent, settings)
 

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from tfrl.analysis import curves, symptoms
-from tfrl.analysis.evaluation import open_policy, trusted_config
+from tfrl.analysis.evaluation import open_policy
 from tfrl.analysis.progress import Progress, progress_of
 from tfrl.analysis.symptoms import Finding
-from tfrl.base.errors import ConfigError, DataError
+from tfrl.base.errors import CheckpointError, ConfigError, DataError
+from tfrl.configs import plain, text
 from tfrl.envs.making import close_env
 from tfrl.envs.playing import Recorder, play
 from tfrl.specs.spaces import Layout
-from tfrl.specs.task import MASK_KEY, Task
+from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
+from tfrl.storage.run_directory import CONFIG
 
 _STEPS, _SECONDS, _LONGEST = 8000, 20.0, 1000  # Of each way of playing, and of an episode.
 _LEAST_STEPS, _MOST_NUMBERS = 500, 256  # For predicting what follows.
@@ -30,19 +32,18 @@ def diagnose(run_dir: str | Path) -> list[Finding]:
     runs = curves.read_runs([run_dir])
     if len(runs) > 1:
         raise ConfigError(f"{run_dir} holds {len(runs)} runs. Name one, such as {runs[0].path}.")
-    run, saved = runs[0], checkpoint.read(runs[0].path)
-    if not run.results:
+    if not (run := runs[0]).results:
         raise DataError(f"{run.path} has no results yet.")
-    config: Any = trusted_config(saved)
-    progress, played, is_constant = progress_of(run), list[Any](), False
-    progress = Progress() if _has_rivals(run) else progress
-    if saved.team or config.env is None:
-        _log.warning("This run's policy is not played, so only its metrics are read.")
-    else:
+    config: Any = plain.from_plain(text.read(run.path / CONFIG))
+    progress, played, is_constant, continuous = progress_of(run), list[Any](), False, 0
+    try:
+        continuous = sum(field.size for field in checkpoint.read(run.path).task.continuous)
         played, is_constant = _from_playing(run.path, config, progress)
-    facts, continuous = (run, config, progress), sum(f.size for f in saved.task.continuous)
+    except (ConfigError, CheckpointError) as error:
+        _log.warning("Only the metrics are read, since the policy cannot be played: %s", error)
+    facts = run, config, progress
     found = [
-        None if _has_rivals(run) else symptoms.no_reward(*facts),
+        symptoms.no_reward(*facts),
         symptoms.updates_too_large(*facts),
         symptoms.updates_too_small(*facts),
         *played,
@@ -53,28 +54,22 @@ def diagnose(run_dir: str | Path) -> list[Finding]:
     return [finding for finding in found if finding]
 
 
-def _has_rivals(run: curves.Run) -> bool:
-    """Whether agents earn rewards that always sum to the same, however well they play."""
-    each = {x for result in run.results for k, x in result.items() if k.startswith("agent_reward")}
-    return (
-        len(each) > 2
-        and len({result.get("episode_reward_max") for result in run.results} - {None}) == 1
-    )
-
-
 def _from_playing(path: Path, config: Any, progress: Progress) -> tuple[list[Any], bool]:
     """Findings, and whether the policy has one action for everything that it sees."""
     policy, env = open_policy(path, None, None)
     task = policy.description.task
     try:
-        own = _play(policy, env, steps=_STEPS // 2)
+        is_small = task.obs.width <= _MOST_NUMBERS
+        own = _play(policy, env, steps=_STEPS // 2 if is_small else _LEAST_STEPS)
         actions = np.concatenate([_vectors(task.action, x.actions) for x in own])
-        seen = np.concatenate([_vectors(task.obs, x.obs[:50]) for x in own[:10]])
+        seen = {b"".join(map(np.ndarray.tobytes, row)) for x in own[:10] for row in x.obs[:50]}
         is_constant = (
             not task.continuous and (actions == actions.mean(0).round()).all(1).mean() > 0.99
         )
         found = [_at_bounds(task, own, progress)]
-        if not config.model.has_memory and config.algo != "dt":
+        if not is_small:
+            _log.warning("The observation is too large to test whether it needs a memory.")
+        elif not config.model.has_memory and config.algo != "dt":
             found.append(_needs_memory(task, _play(policy, env, randomly=_RANDOM)))
         elif config.algo != "dt":
             wiped = _play(policy, env, steps=_STEPS // 2, forgets=True)
@@ -84,7 +79,7 @@ def _from_playing(path: Path, config: Any, progress: Progress) -> tuple[list[Any
                 )
     finally:
         close_env(env)
-    return found, bool(is_constant and np.ptp(seen, axis=0).any())
+    return found, bool(is_constant and len(seen) > 1)
 
 
 def _play(
@@ -107,8 +102,12 @@ def _play(
             other = states[max(len(states) - 2, 0)]
             state = other[min(step - 1, len(other) - 1)] if len(states) > 1 else None
             action = policy.act(obs, state, reward=reward, explore=True)[0]
-        is_masked = any(field.path[:1] == (MASK_KEY,) for field in task.obs.fields)
-        return [(space.sample() if not is_masked and random.random() < randomly else action, after)]
+        return [
+            (
+                space.sample() if not task.mask_fields and random.random() < randomly else action,
+                after,
+            )
+        ]
 
     while sum(len(x.rewards) for x in episodes) < steps and time.monotonic() < until:
         episodes.append(Recorder(env, task))
@@ -160,8 +159,8 @@ def _at_bounds(task: Task, episodes: Sequence[Recorder], progress: Progress) -> 
 
 def _hidden(task: Task, episodes: Sequence[Recorder]) -> tuple[str, bool] | None:
     """The evidence that the past matters, and whether it takes more than the last few steps."""
-    if task.obs.width > _MOST_NUMBERS or sum(len(x.rewards) for x in episodes) < _LEAST_STEPS:
-        _log.warning("The task is too large or too slow to test whether it needs a memory.")
+    if sum(len(x.rewards) for x in episodes) < _LEAST_STEPS:
+        _log.warning("The environment is too slow to test whether it needs a memory.")
         return None
     from tfrl.analysis import predicting  # It needs TensorFlow.
 

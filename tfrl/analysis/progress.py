@@ -34,7 +34,9 @@ def progress_of(run: Run) -> Progress:
     keys = "episode_reward_mean", "episode_reward_min", "episode_reward_max", "episodes_in_window"
     rows = np.array([[result.get(key) for key in keys] for result in run.results], float)
     rows = rows[np.isfinite(rows).all(1) & (rows[:, 3] >= _EPISODES)] if len(rows) else rows
-    if len(rows) < 4:
+    # Rivals' returns may sum to the same, however well they play.
+    is_team = any(key.startswith("agent_reward") for result in run.results[-1:] for key in result)
+    if len(rows) < 4 or run.settings.get("self_play") or (is_team and not np.ptp(rows[:, :3])):
         return Progress()
     means, (_, low, high, count) = rows[:, 0], rows[0]
     # The first episodes' range is about four deviations, or two if there are only two outcomes.

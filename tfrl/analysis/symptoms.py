@@ -8,6 +8,7 @@ import numpy as np
 from tfrl.analysis.curves import Run
 from tfrl.analysis.progress import Progress, column
 from tfrl.base.schedules import value_at
+from tfrl.configs.wrappers import has_atari
 
 
 class Finding(NamedTuple):
@@ -28,15 +29,20 @@ def _returns(progress: Progress) -> str:
     return f" The mean return went from {progress.first:.4g} to {progress.last:.4g}{peak}."
 
 
-def _lr(config: Any) -> tuple[float, float]:
-    """The run's first learning rate, and its algorithm's usual one."""
-    return value_at(config.lr, 0), value_at(type(config).model_fields["lr"].default, 0)
+def _lr(run: Run, config: Any) -> tuple[float, float]:
+    """The run's highest learning rate, and the usual one."""
+    steps = np.linspace(0, column(run, "timesteps_total").max(initial=0), 50)
+    usual = 3e-4 if has_atari(config.wrappers) else type(config).model_fields["lr"].default
+    return max(value_at(config.lr, step) for step in steps), value_at(usual, 0)
 
 
 def no_reward(run: Run, config: Any, progress: Progress) -> Finding | None:
     each = column(run, "step_reward_mean")
     returns = np.concatenate([column(run, f"episode_reward_{end}") for end in ("min", "max")])
     if not len(each) or np.ptp(each) > 1e-6 * abs(each[0]) or len(set(returns.round(6))) > 1:
+        return None
+    agents = {x for row in run.results for key, x in row.items() if key.startswith("agent_reward")}
+    if len(agents) > 1:  # Rivals earn something, though it sums to the same.
         return None
     steps = column(run, "timesteps_total")[-1]
     if steps < 2000:  # Too few for episodes to have shown their differences.
@@ -53,7 +59,7 @@ def no_reward(run: Run, config: Any, progress: Progress) -> Finding | None:
 
 
 def updates_too_large(run: Run, config: Any, progress: Progress) -> Finding | None:
-    (lr, usual), kl = _lr(config), _early(run, "learner/kl")
+    (lr, usual), kl = _lr(run, config), _early(run, "learner/kl")
     is_poor = progress.is_stalled or progress.has_fallen
     if len(kl) and (np.median(kl) > 0.15 or kl[:10].max() > (0.3 if is_poor else 1.0)):
         evidence = (
@@ -74,7 +80,7 @@ def updates_too_large(run: Run, config: Any, progress: Progress) -> Finding | No
 
 
 def updates_too_small(run: Run, config: Any, progress: Progress) -> Finding | None:
-    (lr, usual), kl = _lr(config), _early(run, "learner/kl")
+    (lr, usual), kl = _lr(run, config), _early(run, "learner/kl")
     clip = value_at(getattr(config, "clip_param", 1.0), 0)
     if len(kl) and np.percentile(kl, 75) < 3e-4 and (lr <= usual / 5 or clip < 0.03):
         evidence = (

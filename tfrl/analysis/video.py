@@ -49,10 +49,6 @@ class Filmed:
         self._draw()
         return result
 
-    @property
-    def agent_returns(self) -> Any:
-        return self._env.agent_returns
-
     def _draw(self) -> None:
         self._count += 1
         if self._count > self._limit:

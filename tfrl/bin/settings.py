@@ -4,11 +4,16 @@ from typing import Any
 
 from absl import flags
 
+from tfrl.base import registry
 from tfrl.bin import common
 from tfrl.bin.common import FLAGS
 from tfrl.compat.rllib import files as rllib_files
 from tfrl.configs import plain, text
-from tfrl.configs.models import MODELS
+from tfrl.configs.common import Config
+from tfrl.configs.models import MODELS, resolve_model
+from tfrl.configs.offline import OfflineConfig
+from tfrl.envs.wrapping import find_wrapped
+from tfrl.storage import tracking
 from tfrl.training.run import Limits
 
 _NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
@@ -54,6 +59,16 @@ def from_flags(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     limits: dict[str, Any] = {name: stop.pop(key, None) for name, key in _LIMITS.items()}
     limits |= {name: FLAGS[name].value for name in _LIMITS if FLAGS[name].value is not None}
     return values, Limits(**limits, stop_at=stop).given()
+
+
+def check(config: Config) -> None:
+    """Raises now what would stop every one of many runs."""
+    for module in config.imports:
+        registry.import_module(module)
+    if config.env is not None or not isinstance(config, OfflineConfig):
+        find_wrapped(config.env, config.wrappers)
+    resolve_model(config.model)
+    tracking.require_installed(config.tracking)
 
 
 def _with_flags(values: dict[str, Any]) -> dict[str, Any]:

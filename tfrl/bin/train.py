@@ -28,7 +28,7 @@ from tfrl.bin.common import FLAGS
 from tfrl.bin.interrupts import acknowledging
 from tfrl.bin.progress import Progress, SeedsProgress
 from tfrl.configs import plain, reference
-from tfrl.configs.common import Config
+from tfrl.configs.common import Config, OnlineConfig
 from tfrl.experiments import seeds
 from tfrl.storage.run_directory import BEST
 from tfrl.training.run import Limits, stored_config, stored_limits
@@ -80,7 +80,7 @@ def main() -> int:
         print(f"The checkpoint with the best score is {best}.")
     env = " --env=YOUR_ENV" if config.env is None else ""
     print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={shlex.quote(str(run_dir))}{env}")
-    if not getattr(config, "self_play", False) and (missed or target is None):
+    if isinstance(config, OnlineConfig) and (missed or target is None):
         _point_to_diagnose([run_dir])
     return 3 if missed else 0
 
@@ -98,6 +98,7 @@ def _train_seeds() -> int:
     numbers = stored["seeds"] if FLAGS.seeds is None else seeds.parse(FLAGS.seeds)
     values, limits = settings.from_flags(stored.get("settings", {}))
     config, limits = plain.from_plain(values), limits or stored.get("limits", {})
+    settings.check(config)
     if not limits and len(numbers) > 1:
         raise ConfigError("Seeds take turns at the cores, so give a limit, such as --stop_steps.")
     directory, each = Path(FLAGS.run_dir or _new_run_dir(config)).expanduser(), []
@@ -122,7 +123,7 @@ def _train_seeds() -> int:
     if results := {seed.path: seed.result for seed in each if seed not in failed}:
         print(f"The runs are in {directory}. Next: tfrl compare {shlex.quote(str(directory))}")
     solved = [Limits(**limits).solved(x or {}, config) for x in results.values()]
-    if not (all(solved) or getattr(config, "self_play", False)):
+    if isinstance(config, OnlineConfig) and not all(solved):
         _point_to_diagnose(list(results))
     return 1 if failed else 3 if "stop_return" in limits and not all(solved) else 0
 

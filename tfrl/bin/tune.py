@@ -16,12 +16,10 @@ from typing import Any
 
 from absl import flags
 
-from tfrl.base import registry
 from tfrl.base.errors import ConfigError
 from tfrl.bin import common, settings
 from tfrl.bin.common import FLAGS
 from tfrl.configs import plain
-from tfrl.envs.wrapping import find_wrapped
 from tfrl.experiments import search, search_space
 
 
@@ -43,20 +41,23 @@ def _record(directory: Path) -> dict[str, Any]:
     values, limits = settings.from_flags(stored.get("settings", {}))
     values, limits = plain.as_plain(values), limits or stored.get("limits", {})
     config = plain.from_plain(values)
-    if not limits.keys() & {"stop_steps", "stop_seconds"}:
-        raise ConfigError("Give each trial a budget: --stop_steps or --stop_seconds.")
+    if not limits or limits.keys() - {"stop_steps", "stop_seconds"}:
+        raise ConfigError(
+            "Trials compare only on one budget: give --stop_steps or --stop_seconds, and no other "
+            "limit."
+        )
     if getattr(config, "self_play", False) or not getattr(config, "plays_episodes", True):
         raise ConfigError(
             "A search compares returns, which self-play and a run without `env` cannot give."
         )
-    for module in config.imports:
-        registry.import_module(module)
-    find_wrapped(config.env, config.wrappers)  # Or every trial would fail on it.
+    settings.check(config)
     space = search_space.changed(
         stored.get("space") or search_space.default(config), FLAGS.search, values
     )
     record = {"settings": values, "limits": limits, "space": space}
-    for key in (key for key in record if stored and record[key] != stored[key]):
+    has_scores = any(trial["scores"] for trial in stored.get("trials", ()))
+    stored = stored if has_scores else {key: stored[key] for key in stored.keys() & {"count"}}
+    for key in (key for key in record if has_scores and record[key] != stored[key]):
         raise ConfigError(
             f"The search in {directory} had the {key} {stored[key]}, and its trials would not "
             f"compare with new ones of {record[key]}. Choose another --run_dir."

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfrl.base.errors import ConfigError
+from tfrl.base.errors import ConfigError, DataError
 from tfrl.envs.games import Game, Turn
 from tfrl.specs.roles import AGENT_KEY, CENTRAL_KEY, Role, Team, matches
 from tfrl.specs.task import MASK_KEY, Task, require_keys, without_keys
@@ -28,7 +28,7 @@ def cast(
     agent_ids: bool,
 ) -> Team:
     """Without `policies`, agents with equal spaces share one."""
-    seen = _first_turns(game)
+    seen = probe(game)
     agents = game.possible_agents or list(seen)
     own = {x: (game.space("observation", x), game.space("action", x)) for x in agents}
     groups = _given(agents, policies) if policies else _by_spaces(own)
@@ -44,14 +44,20 @@ def cast(
         is_dict = isinstance(space, spaces.Dict)
         keys: Any = space.spaces if isinstance(space, spaces.Dict) else {}
         # An agent that joins late is taken to be like the others.
-        infos = [seen[x].info for x in members if x in seen] or [x.info for x in seen.values()]
-        patterns = policies.get(name) or {re.sub(r"\d+", "*", str(x)) for x in members}
+        turns = [turn for x in seen if x in members for turn in seen[x]]
+        turns = turns or [turn for each in seen.values() for turn in each]
+        if members[0] in seen and isinstance(turns[0].obs, Mapping) and not is_dict:
+            raise ConfigError(
+                f"The observation of {members[0]!r} is a dict of {list(turns[0].obs)}, but its "
+                f"space is {space}. Make that a Dict with the same keys."
+            )
+        patterns = policies.get(name) or {re.sub(r"\d+(?!.*\d)", "*", str(x)) for x in members}
         role = Role(
             name,
             tuple(map(str, members)),
             () if game.possible_agents else tuple(sorted(patterns)),
             has_id=agent_ids and len(members) > 1 and bool(game.possible_agents),
-            mask_in_info=MASK_KEY not in keys and any(MASK_KEY in info for info in infos),
+            mask_in_info=MASK_KEY not in keys and any(MASK_KEY in x.info for x in turns),
             nests=not is_dict,
         )
         if role.has_id and AGENT_KEY in keys:
@@ -74,13 +80,14 @@ def cast(
     return team
 
 
-def _first_turns(game: Game) -> dict[Any, Turn]:
-    """Each agent's first turn in one episode of random play, as far as that is needed."""
-    seen: dict[Any, Turn] = {}
+def probe(game: Game) -> dict[Any, list[Turn]]:
+    """Each agent's turns in one episode of random play, until every agent has had two."""
+    seen: dict[Any, list[Turn]] = {}
     turns, is_over = game.reset(seed=0)[0], False
     for step in range(_PROBED_STEPS):
-        seen = {turn.agent: turn for turn in turns if turn.is_first} | seen
-        if is_over or len(seen) == len(game.possible_agents or ()):
+        for turn in turns:
+            seen.setdefault(turn.agent, []).append(turn)
+        if is_over or all(len(seen.get(x, ())) > 1 for x in game.possible_agents or [None]):
             break
         actions = {x.agent: _random_action(game, x, step) for x in turns if not x.is_last}
         turns, _, is_over, _, _ = game.step(actions)
@@ -91,7 +98,7 @@ def _random_action(game: Game, turn: Turn, seed: int) -> Any:
     space = copy.deepcopy(game.space("action", turn.agent))
     space.seed(seed)
     holder = turn.obs if isinstance(turn.obs, Mapping) and MASK_KEY in turn.obs else turn.info
-    if MASK_KEY in holder and isinstance(space, spaces.Discrete):
+    if holder.get(MASK_KEY) is not None and isinstance(space, spaces.Discrete):
         return space.sample(np.asarray(holder[MASK_KEY], np.int8))
     return space.sample()
 
@@ -130,13 +137,18 @@ def _by_spaces(own: Mapping[Any, Any]) -> dict[str, list[Any]]:
 class Central:
     """All that there is to see of a game: its `state()`, or else every agent's observation."""
 
-    def __init__(self, game: Game) -> None:
+    def __init__(self, game: Game, ignore_keys: Collection) -> None:
         """`game` has been reset. `size` is 0 if it has neither, or they are too large."""
         self._has_state, self.size = False, 0
-        self._spaces = {x: game.space("observation", x) for x in game.possible_agents or ()}
+        self._spaces = {}
+        for agent in game.possible_agents or ():
+            space = game.space("observation", agent)
+            keys = space.keys() if isinstance(space, spaces.Dict) else ()
+            self._spaces[agent] = without_keys(space, {*ignore_keys} & {*keys})
         with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError):
-            self.size = np.asarray(game.env.state(), np.float32).size
-            self._has_state = 0 < self.size <= MAX_CENTRAL
+            state = np.asarray(game.env.state(), np.float32)  # None becomes NaN.
+            self.size = state.size
+            self._has_state = 0 < self.size <= MAX_CENTRAL and bool(np.isfinite(state).all())
         if not self._has_state:
             self.size = 0
             with contextlib.suppress(NotImplementedError, ValueError):  # Text, say.
@@ -144,8 +156,19 @@ class Central:
             self.size *= self.size <= MAX_CENTRAL
 
     def __call__(self, game: Game, turns: Sequence[Turn]) -> np.ndarray:
-        if self._has_state:
-            return np.asarray(game.env.state(), np.float32).ravel()
+        try:
+            if not self._has_state:
+                return self._observations(game, turns)
+            return np.asarray(game.env.state(), np.float32).reshape(self.size)
+        except (ValueError, IndexError, KeyError) as error:
+            if all(turn.is_last for turn in turns):  # Not every game can be read at its end.
+                return np.zeros(self.size, np.float32)
+            raise DataError(
+                f"The central critic cannot read {self.size} numbers of this game: {error!r}. Set "
+                "central_critic=false."
+            ) from error
+
+    def _observations(self, game: Game, turns: Sequence[Turn]) -> np.ndarray:
         shown, parts = {turn.agent: turn.obs for turn in turns}, []
         for agent, space in self._spaces.items():
             obs = shown[agent] if agent in shown else game.observe(agent)

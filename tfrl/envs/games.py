@@ -5,13 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium import spaces
 
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.envs.time_steps import as_reward
+from tfrl.specs.task import MASK_KEY
 
 EVERYONE = "__all__"  # RLlib's key for the end of the whole episode.
+_MOST_IDLE = 10_000
 # Modules that an export may name, since importing them runs nobody else's code.
 KNOWN_MODULES = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.\w+_v\d+")
 
@@ -26,6 +29,17 @@ class Turn(NamedTuple):
     is_first: bool
     is_last: bool
     terminated: bool
+
+    def mask(self, size: int) -> Any:
+        """The one in `info`, or one that allows everything."""
+        mask = self.info.get(MASK_KEY)
+        return np.ones(size, np.int8) if mask is None else mask
+
+
+class GameInfo(dict):
+    """At an episode's end, the agents' last infos together."""
+
+    returns: dict[str, float]  # Of each agent, so far.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +65,18 @@ class FromModule:
 
 
 def is_game(env: Any) -> bool:
-    bases = {cls.__name__ for cls in type(env).__mro__}
+    libraries = {cls.__module__.split(".")[0] for cls in type(env).__mro__}
     has_methods = callable(getattr(type(env), "observation_space", None))
-    return has_methods or bool(bases & {"ParallelEnv", "AECEnv", "MultiAgentEnv"})
+    return has_methods or "pettingzoo" in libraries or _is_rllibs(env)
+
+
+def _is_rllibs(env: Any) -> bool:
+    bases = (cls for cls in type(env).__mro__ if ".rllib." in cls.__module__)
+    return any(cls.__name__ == "MultiAgentEnv" for cls in bases)
 
 
 def open_game(env: Any) -> "Game":
+    env = getattr(env, "as_pettingzoo", env)  # RLlib's wrapper would hide its `state()`.
     return _TakingTurns(env) if hasattr(type(env), "agent_iter") else _Simultaneous(env)
 
 
@@ -104,7 +124,8 @@ class Game:
     def step(self, actions: Mapping[Any, Any]) -> tuple[list[Turn], float, bool, bool, Any]:
         before = sum(self.agent_returns.values())
         turns, is_over = self._step(actions)
-        info = {k: x for each in self.infos.values() for k, x in each.items()} if is_over else {}
+        info = GameInfo(x for each in self.infos.values() if is_over for x in each.items())
+        info.returns = {str(agent): total for agent, total in self.agent_returns.items()}
         return turns, sum(self.agent_returns.values()) - before, is_over, False, info
 
     def render(self) -> Any:
@@ -173,7 +194,8 @@ class _TakingTurns(Game):
                 return turns
             env.step(None)
         for agent in list(self.playing):  # Dropped from `agents` with no last turn.
-            turns += self._turn(agent, None, 0.0, None, False, True)
+            reward = self._pay(agent, env._cumulative_rewards.get(agent, 0.0))
+            turns += self._turn(agent, None, reward, None, not env.truncations.get(agent), True)
         return turns
 
 
@@ -184,8 +206,9 @@ class _Simultaneous(Game):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._is_rllibs = not callable(getattr(env, "observation_space", None))
+        self._is_rllibs = _is_rllibs(env)
         self._owed: dict[Any, float] = {}
+        self._idle = 0
 
     def _reset(self, seed: int | None) -> list[Turn]:
         self._owed, given = {}, self.env.reset(seed=seed)
@@ -209,7 +232,14 @@ class _Simultaneous(Game):
         else:
             is_over = not self.env.agents
         turns = self._turns(obs, infos, terminated, truncated, is_over)
-        return turns, is_over or not (self.playing or self._is_rllibs or self._remaining())
+        is_over = is_over or not (self.playing or self._is_rllibs or self._remaining())
+        self._idle = 0 if is_over or turns else self._idle + 1
+        if self._idle > _MOST_IDLE:
+            raise DataError(
+                f"For {_MOST_IDLE:,} steps no agent has been shown anything, and the episode has "
+                f"not ended. End it by emptying `agents`, or in RLlib's way with {EVERYONE!r}."
+            )
+        return turns, is_over
 
     def _remaining(self) -> bool:
         """Some environments leave their finished agents in `agents`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tfrl.envs.games import GameInfo
 from tfrl.envs.time_steps import InfoMetrics, as_reward, first_observation
 from tfrl.specs.episode import EpisodeStats
 from tfrl.specs.task import Task
@@ -37,7 +38,7 @@ def play(
             running[i] = copy.deepcopy(obs), state, rewards[i][-1]
             if (ended := terminated or truncated) or len(rewards[i]) == max_steps:
                 metrics = metrics_from(info) if ended else {}
-                agents = {str(k): x for k, x in getattr(envs[i], "agent_returns", {}).items()}
+                agents = info.returns if isinstance(info, GameInfo) else {}
                 total = math.fsum(agents.values() if agents else rewards[i])
                 finished.append(EpisodeStats(total, len(rewards[i]), metrics, agents))
                 del running[i]

@@ -69,13 +69,16 @@ class Search:
 
         config: Any = plain.from_plain(self._record["settings"])
         workers = [getattr(config, "num_cpus_per_worker", 0)] * getattr(config, "num_workers", 0)
+        self._save()
         if not self.is_finished():
             bundles = [config.num_threads or 1, *workers]
             trials.run(_train, self, bundles, getattr(config, "ray_address", None))
         if not (ranking := self.ranking()):
             errors = [trial.error for trial in self.trials.values() if trial.error]
             raise Error(f"No trial has a score. {errors[-1] if errors else ''}")
-        values = run.stored_config(self.directory / ranking[0][0].name) | {"seed": None}
+        values = run.stored_config(self.directory / ranking[0][0].name, required=True) | {
+            "seed": None
+        }
         files.write_text(self.directory / BEST, text.dump(values))
 
     def params(self, trial: Trial) -> dict[str, Any]:
@@ -84,12 +87,12 @@ class Search:
     def ranking(self) -> list[tuple[Trial, list[float]]]:
         """The finalists with their scores on fresh seeds, the best first. One that crashed on some
         seed comes after those that did not."""
-        repeats = [(x, self._repeats(x, "finished")) for x in self._finalists()]
+        repeats = [(x, self._repeats(x)) for x in self.trials.values()]
         scored = [(x, [each.score for each in runs]) for x, runs in repeats if runs]
         return sorted(scored, key=lambda x: (len(x[1]), statistics.fmean(x[1])), reverse=True)
 
-    def _repeats(self, trial: Trial, *states: str) -> list[Trial]:
-        return [x for x in self.trials.values() if x.of == trial.name and x.state in states]
+    def _repeats(self, trial: Trial) -> list[Trial]:
+        return [x for x in self.trials.values() if x.of == trial.name and x.state == "finished"]
 
     def _finalists(self) -> list[Trial]:
         finished = [x for x in self.trials.values() if not x.of and x.state == "finished"]
@@ -158,7 +161,11 @@ class Search:
         trial = self.trials[name]
         if trial.state != "pruned":
             if has_crashed or str(_STAGES) not in trial.scores:
-                why = "Its process crashed." if has_crashed else "No episode ended."
+                why = (
+                    "Its process crashed."
+                    if has_crashed
+                    else "No episode ended, or none was evaluated."
+                )
                 trial.error = trial.error or why
             trial.state = "failed" if trial.error else "finished"
         if not trial.of:
@@ -211,11 +218,11 @@ def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> 
     """One trial, in a process of Ray's. A stage's score is the mean over its results."""
     limits, began = job["limits"], time.monotonic()
     seen: list[Mapping[str, Any]] = []
-    stage = 1
+    config, stage, latest = plain.from_plain(job["settings"]), 1, dict[str, float]()
+    key = SCORE if getattr(config, "evaluation_interval", None) else "episode_reward_mean"
 
     def send(stage: int, results: Sequence[Mapping[str, Any]]) -> None:
-        keys = (key for key in (SCORE, "episode_reward_mean") if any(key in x for x in results))
-        values = [x.get(key, math.nan) for key in list(keys)[:1] for x in results]
+        values = [result.get(key, math.nan) for result in results]
         score = statistics.fmean([x for x in values if math.isfinite(x)] or [math.nan])
         report({"stage": stage, "score": score, "seconds": time.monotonic() - began})
 
@@ -223,14 +230,14 @@ def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> 
         nonlocal stage
         steps = result["timesteps_total"] / limits.get("stop_steps", math.inf)
         done = _STAGES * max(steps, result["time_total_s"] / limits.get("stop_seconds", math.inf))
-        seen.append(result)
+        latest.update(result)  # An evaluation's score stands until the next.
+        seen.append(dict(latest))
         if stage <= done < _STAGES:
             send(int(done), seen)
             stage = int(done) + 1
             seen.clear()
 
     try:
-        config = plain.from_plain(job["settings"])
         last = run.train(config, run_dir=job["run_dir"], resume=True, callback=follow, **limits)
         send(_STAGES, seen or [last])
     except Exception as error:

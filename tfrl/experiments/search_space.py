@@ -10,6 +10,8 @@ from tfrl.configs.common import Config
 
 Space = dict[str, str]  # A dotted key, and its range as `--search` writes it.
 _FORMS = "log:LOW:HIGH, linear:LOW:HIGH, int:LOW:HIGH, choice:A,B,C or off"
+# These would make scores unlike, or change the CPUs that are reserved for a trial.
+_FIXED = "seed", "env", "algo", "num_workers", "num_threads", "num_cpus_per_worker"
 _ON_POLICY = {"entropy_coeff": "log:1e-4:0.1"}
 _GAE = _ON_POLICY | {"lambda_": "choice:0.8,0.9,0.95,0.98"}
 _Q = {"n_step": "choice:1,3,5"}
@@ -38,10 +40,10 @@ def default(config: Config) -> Space:
 
 def changed(space: Space, assignments: Sequence[str], settings: Mapping[str, Any]) -> Space:
     """`space` after each `key=range`. The ends of every range are tried on `settings`."""
-    space = dict(space)
+    space, usual = dict(space), default(plain.from_plain(settings))
     for assignment in assignments:
         key, _, spec = (part.strip() for part in assignment.partition("="))
-        if key in ("seed", "env", "algo") or (spec == "off" and key not in space):
+        if key in _FIXED or (spec == "off" and key not in {*space, *usual}):
             raise ConfigError(f"--search={assignment}: `{key}` is not searched.")
         space[key] = spec
     space = {key: spec for key, spec in space.items() if spec != "off"}

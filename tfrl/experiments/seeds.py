@@ -74,7 +74,7 @@ def train(
     waiting, running = list(seeds), dict[Any, tuple[Seed, Any]]()
     with claiming(directory, SEEDS, resume), Signals(is_patient=True) as signals:
         files.write_text(directory / SEEDS, text.dump({"format_version": 1, **record}))
-        with _ending(running):
+        with signals.interruptible(), _ending(running):
             while running or (waiting and not signals.received):
                 while waiting and len(running) < at_once and not signals.received:
                     reader, process = _start(seed := waiting.pop(0), machine.cores() // at_once)

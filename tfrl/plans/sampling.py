@@ -74,6 +74,7 @@ class SamplingPlan(Plan):
             env=config.env,
             env_config=config.env_config,
             imports=config.imports,
+            ignore_keys=config.ignore_keys,
             info_metrics=config.info_metrics,
             seed=config.seed,
             num_workers=config.num_workers,

@@ -19,6 +19,7 @@ class WorkerSpec:
     env: EnvMaker
     env_config: Mapping[str, Any]
     imports: Sequence[str]
+    ignore_keys: Sequence[Any]
     info_metrics: Sequence[str]
     seed: int
     num_workers: int

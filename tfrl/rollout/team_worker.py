@@ -78,7 +78,7 @@ class TeamWorker:
             seed = spec.first_seed(launch)
             first = [table.game.reset(seed + i)[0] for i, table in enumerate(self._tables)]
             is_central = CENTRAL_KEY in network.task.critic_spaces
-            self._central = Central(self._tables[0].game) if is_central else None
+            self._central = Central(self._tables[0].game, spec.ignore_keys) if is_central else None
             for i, turns in enumerate(first):
                 self._begin(i, turns)
             self._cleanup = self._cleanup.pop_all()
@@ -170,10 +170,12 @@ class TeamWorker:
             if turn.is_first:
                 table.seated[turn.agent] = self._seat(i, turn.agent)
             role, seats, seat = (table.seated.pop if turn.is_last else table.seated.get)(turn.agent)  # type: ignore[misc]
-            mask = turn.info.get(MASK_KEY)
-            if role.mask_in_info and mask is None:
-                mask = np.ones(seats.task.masked.sum(), np.int8)
+            mask = turn.mask(seats.task.masked.sum()) if role.mask_in_info else None
             try:
+                if turn.info.get(MASK_KEY) is not None and not seats.task.mask_fields:
+                    raise DataError(
+                        f"`info` has an {MASK_KEY!r}, which it lacked at first. Give it always."
+                    )
                 obs = role.observation(turn.agent, turn.obs, mask)
                 seats.add(seat, turn, with_critics(obs, central))
             except DataError as error:
@@ -197,7 +199,7 @@ class TeamWorker:
         return role, seats, next(x for x in itertools.count(first) if x not in taken)
 
     def _finish(self, table: _Table, info: Any) -> None:
-        returns = {str(agent): x for agent, x in table.game.agent_returns.items()}
+        returns = info.returns
         total, metrics = sum(returns.values()), self._metrics_from(info)
         self._episodes.append(EpisodeStats(total, table.length, metrics, returns))
         if table.opponent is not None and table.opponent_version == self._opponent_version:

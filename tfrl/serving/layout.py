@@ -50,8 +50,12 @@ def require_room(base: Path, format: str) -> None:
 def find_team(path: Path) -> list[Path]:
     """The highest version of each policy, if `path` holds a directory for each."""
     inside = sorted(x for x in path.iterdir() if x.is_dir()) if path.is_dir() else []
-    versions = [find(x) for x in inside if files.numbered(x)]
-    return [version for version in versions if version and read_role(version)]
+    versions = [find(x) for x in inside if not x.name.isdecimal() and files.numbered(x)]
+    return [
+        version
+        for version in versions
+        if version and (version / DESCRIPTION).is_file() and read_role(version)
+    ]
 
 
 def read_role(version: Path) -> Role | None:
@@ -61,9 +65,10 @@ def read_role(version: Path) -> Role | None:
 
 
 def require_team_room(base: Path, names: Collection[str], format: str) -> None:
+    """A single agent has no `names`, and its versions lie in `base` itself."""
     others = [x.parent for x in find_team(base) if x.parent.name not in names]
-    if found := find(base) or next(iter(others), None):
-        raise ConfigError(f"{found} is another policy's export. Give this team a new `export_dir`.")
+    if found := (names and find(base)) or next(iter(others), None):
+        raise ConfigError(f"{found} is another policy's export. Give a new `export_dir`.")
     for name in names:
         require_room(base / name, format)
 

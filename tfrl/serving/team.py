@@ -9,8 +9,8 @@ from gymnasium import spaces
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.envs.games import Turn
 from tfrl.serving.policy import Policy
-from tfrl.specs.roles import AGENT_KEY, OWN_KEY, Role, role_of
-from tfrl.specs.task import MASK_KEY, without_keys
+from tfrl.specs.roles import AGENT_KEY, Role, role_of
+from tfrl.specs.task import OWN_KEY, without_keys
 
 
 class AgentPolicy(Policy):
@@ -61,8 +61,8 @@ class TeamPolicy:
                 continue
             role = role_of(turn.agent, self.roles)
             policy = self.roles[role]
-            everything = np.ones(policy.description.task.masked.sum(), np.int8)
-            obs = role.observation(turn.agent, turn.obs, turn.info.get(MASK_KEY, everything))
+            mask = turn.mask(policy.description.task.masked.sum())
+            obs = role.observation(turn.agent, turn.obs, mask)
             actions[turn.agent], states[turn.agent] = policy.act(
                 obs, states.get(turn.agent), reward=turn.reward, **options
             )

@@ -10,10 +10,9 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrl.base.errors import DataError
-from tfrl.specs.task import MASK_KEY, Task
+from tfrl.specs.task import MASK_KEY, OWN_KEY, Task
 
 AGENT_KEY = "agent"  # Which of a shared policy's agents this is.
-OWN_KEY = "observation"  # Holds an observation that is no Dict, where others join it.
 CENTRAL_KEY = "<central>"  # What a central critic sees of the whole environment.
 NAME = r"[A-Za-z_][\w-]{0,63}"  # Of a policy.
 MAX_UNNAMED = 128  # Agents of one policy at a time, where there is no `possible_agents`.

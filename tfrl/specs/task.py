@@ -11,7 +11,7 @@ from tfrl.base.errors import ConfigError, DataError, suggest
 from tfrl.specs import spaces
 
 MASK_KEY = "action_mask"
-_ACTORS = "observation"  # In `Task.full`, the key of an observation that is no Dict.
+OWN_KEY = "observation"  # Holds an observation that is no Dict, where other keys join it.
 
 
 class Task:
@@ -63,7 +63,7 @@ class Task:
         if not self.critic_spaces:
             return self
         own: Any = self.obs.space
-        own = own if isinstance(own, gymnasium.spaces.Dict) else {_ACTORS: own}
+        own = own if isinstance(own, gymnasium.spaces.Dict) else {OWN_KEY: own}
         return Task(
             gymnasium.spaces.Dict([*own.items(), *self.critic_spaces.items()]), self.action.space
         )
@@ -158,7 +158,7 @@ def with_critics(obs: Any, critics: Mapping[Any, Any]) -> Any:
     """An observation of `Task.full`, from the actor's and the values of the critic's keys."""
     if not critics:
         return obs
-    return {**(obs if isinstance(obs, Mapping) else {_ACTORS: obs}), **critics}
+    return {**(obs if isinstance(obs, Mapping) else {OWN_KEY: obs}), **critics}
 
 
 def require_keys(space: gymnasium.Space, keys: Collection, setting: str) -> None:

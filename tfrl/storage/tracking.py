@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -19,7 +20,7 @@ from typing import Any, Self
 
 import filelock
 
-from tfrl.base import files
+from tfrl.base import files, machine
 from tfrl.base.errors import ConfigError, check_version
 from tfrl.configs import plain, text
 from tfrl.storage.run_directory import CONFIG, METRICS
@@ -27,12 +28,11 @@ from tfrl.storage.trackers import TRACKERS
 
 _WAIT_S = 10.0  # For the trackers, once training has ended. They then go on by themselves...
 _LINGER_S = 300.0  # ...for this long.
+_LAST_TRIES = 3
 _EVERY_S, _RESULTS = 2.0, 200  # Between two sendings, and the most in one.
 
 
-def require_installed(names: Sequence[str], run_dir: object) -> None:
-    if names and run_dir is None:
-        raise ConfigError("`tracking` sends what a run's directory holds, so give a `run_dir`.")
+def require_installed(names: Sequence[str]) -> None:
     for name in (name for name in names if not importlib.util.find_spec(name)):
         raise ConfigError(f"`tracking` names {name}, which is not installed: `pip install {name}`.")
 
@@ -59,7 +59,8 @@ class Tracking:
         for sender in self._senders.values():
             with contextlib.suppress(OSError), sender.stdin:
                 sender.stdin.write(json.dumps(ending).encode() + b"\n")
-        until = time.monotonic() + _WAIT_S
+        # Among seeds or trials, the next run would be kept waiting.
+        until = time.monotonic() + _WAIT_S * (machine.CORES not in os.environ)
         for name, sender in self._senders.items():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 sender.wait(max(until - time.monotonic(), 0))
@@ -80,14 +81,17 @@ class _Sender:
         self._state: Any = json.loads(self._file.read_text()) if self._file.exists() else state
         check_version(self._state["format_version"], 1, self._file)
         self._state["sent"] = min(self._state["sent"], iterations)  # Later ones were dropped.
-        self._offset, self.tracker = 0, None
+        self._offset, self.tracker, self._is_described = 0, None, False
 
     def send(self) -> None:
         """All that is new."""
         if not self.tracker:
-            settings = plain.dotted(text.read(self._run / CONFIG))
-            self.tracker = TRACKERS[self._name](self._run, settings, self._state["record"])
+            self.tracker = TRACKERS[self._name](self._run, self._state["record"])
             self._save(record=self.tracker.record)
+        if not self._is_described:
+            settings = plain.dotted(text.read(self._run / CONFIG))
+            self.tracker.describe({k: _without_secrets(k, x) for k, x in settings.items()})
+            self._is_described = True
         with (self._run / METRICS).open("rb") as file:
             file.seek(self._offset)
             while lines := [x for x in itertools.islice(file, _RESULTS) if x.endswith(b"\n")]:
@@ -107,6 +111,12 @@ class _Sender:
         files.write_text(self._file, json.dumps(self._state))
 
 
+def _without_secrets(key: str, value: Any) -> Any:
+    if "." in key and re.search(r"(?i)api_?key|token|secret|passw|credential", key):
+        return "<hidden>"
+    return re.sub(r"://[^/@\s]+@", "://<hidden>@", value) if isinstance(value, str) else value
+
+
 def _follow(name: str, run: Path, iterations: int) -> None:
     """Until the trainer says that it has ended, or dies."""
     ending, has_ended = {"export": None, "is_whole": False}, threading.Event()
@@ -120,17 +130,20 @@ def _follow(name: str, run: Path, iterations: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
     with filelock.FileLock(run / f".{name}.lock"):  # An earlier sender may still be at work.
         sender, pause = _Sender(name, run, iterations), _EVERY_S
-        while not has_ended.is_set():
+        last_tries = _LAST_TRIES
+        while last_tries:
+            last_tries -= (is_last := has_ended.is_set())
             try:
                 sender.send()
+                if is_last and sender.tracker:
+                    export = ending["export"] and Path(ending["export"])
+                    return sender.tracker.finish(export, ending["is_whole"])
                 pause = _EVERY_S
             except Exception as error:  # Each tracker has errors of its own.
                 print(f"{time.ctime()}: {error!r}", flush=True)
                 pause = min(2 * pause, 60)
-            has_ended.wait(pause)
-        sender.send()
-        assert sender.tracker
-        sender.tracker.finish(ending["export"] and Path(ending["export"]), ending["is_whole"])
+            time.sleep(1) if is_last else has_ended.wait(pause)
+    sys.exit(1)
 
 
 if __name__ == "__main__":

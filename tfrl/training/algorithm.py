@@ -230,10 +230,12 @@ class Algorithm:
 
     def set_weights(self, values: Mapping[str, np.ndarray]) -> None:
         with self.plan.lock:
-            weights.set_weights(self._variables, self._with_fitting_value(values))
+            weights.set_weights(self._variables, self._with_fitting_value(values, self._variables))
             self.plan.weights_changed()
 
-    def _with_fitting_value(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _with_fitting_value(
+        self, given: Mapping[str, Any], own: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
         """A policy may come from a model whose value is shared where this one's is separate, or the
         reverse, or whose critic reads other keys. This one's value then stays as it is."""
 
@@ -247,7 +249,6 @@ class Algorithm:
                 if name.startswith("critic/")
             }
 
-        own = self._variables
         # SAC's policy alone has a spread that follows its input. At zero, it has no effect.
         spread = {x for x in own.keys() ^ given.keys() if x.startswith("head/spread/")}
         given = {x: given[x] for x in given.keys() - spread} | {

@@ -130,7 +130,9 @@ def train(
     if export_dir is not None:
         layout.require_room(Path(export_dir).expanduser(), "saved_model")
     export_if_due = _exporter(export_dir, export_every_s)
-    tracking.require_installed(config.tracking, run_dir)
+    if config.tracking and run_dir is None:
+        raise ConfigError("`tracking` sends what a run's directory holds, so give a `run_dir`.")
+    tracking.require_installed(config.tracking)
 
     with contextlib.ExitStack() as cleanup:
         watch = cleanup.enter_context(Watch())
@@ -144,6 +146,9 @@ def train(
                 setup.build(config) if init_from is None else setup.start_from(init_from, config)
             )
         cleanup.enter_context(algorithm)
+        if export_dir is not None:
+            names = [role.name for role in algorithm.team]
+            layout.require_team_room(Path(export_dir).expanduser(), names, "saved_model")
         trackers = cleanup.enter_context(
             tracking.Tracking(config.tracking, Path(run.path if run else ""))
         )

@@ -1,7 +1,7 @@
 """An `Algorithm` with a policy for each group of agents."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from tfrl.envs.games import open_game
 from tfrl.envs.making import EnvContext, close_env, make_env
 from tfrl.envs.playing import play_one
 from tfrl.models.team import TeamActors
+from tfrl.ops.weights import prefixed
+from tfrl.plans.base import part_of
 from tfrl.plans.team import TeamPlan
 from tfrl.serving.export import export_team
 from tfrl.serving.live import live_policy
@@ -75,6 +77,14 @@ class TeamAlgorithm(Algorithm):
             raise ConfigError("Evaluation needs an environment of its own. Make one in each call.")
         self.plan.cleanup.callback(close_env, env)
         return _Evaluator(self.policy, env, config.evaluation_episodes)
+
+    def _with_fitting_value(self, given: Mapping[str, Any], own: Mapping[str, Any]) -> Any:
+        fitted = dict(given)
+        for owner in (f"policies/{role.name}" for role in self.team):
+            part = super()._with_fitting_value(part_of(given, owner), part_of(own, owner))
+            fitted = {k: x for k, x in fitted.items() if not k.startswith(f"{owner}/")}
+            fitted |= prefixed(owner, part)
+        return fitted
 
     def keep_best(self, path: Path) -> None:
         """In self-play, returns say nothing of strength, so no checkpoint is the best."""

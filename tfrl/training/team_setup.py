@@ -24,11 +24,11 @@ def refuse_team_settings(config: Config) -> None:
 
 def find_team(config: Config, game: Game) -> Team:
     if not isinstance(config, SyncSettings):
-        why = "keeps a row of every environment in step with the others"
-        why = "learns from one stream of workers' batches" if config.is_asynchronous else why
+        why = "its replay has a column for each environment, not for each agent"
+        why = "its queue serves one learner" if config.is_asynchronous else why
         raise ConfigError(
-            f"This environment has several agents, and {config.algo} {why}, which agents that "
-            "take turns, join and leave cannot give it. Use ppo, a2c or pg."
+            f"This environment has several agents, which {config.algo} cannot train: {why}. Use "
+            "ppo, a2c or pg."
         )
     for key, off in _OFF.items():
         if key in config.model_fields_set and getattr(config, key) not in (off, None):
@@ -36,7 +36,9 @@ def find_team(config: Config, game: Game) -> Team:
     game.reset(seed=0)
     wanted = config.central_critic
     is_possible = config.separate_critic and not config.self_play
-    central = Central(game).size if wanted or (wanted is None and is_possible) else 0
+    central = (
+        Central(game, config.ignore_keys).size if wanted or (wanted is None and is_possible) else 0
+    )
     if wanted and not (central and config.separate_critic):
         raise ConfigError(
             "`central_critic` needs `separate_critic`, and either a `state()` or `possible_agents` "
@@ -72,7 +74,7 @@ def require_same_team(saved: Checkpoint, team: Team) -> None:
 def fixed_settings(config: Any, team: Team) -> dict[str, Any]:
     """What several agents decide, before the other defaults are chosen."""
     is_central = any(CENTRAL_KEY in task.critic_spaces for task in team.values())
-    values: dict[str, Any] = _OFF | {"central_critic": is_central}
+    values: dict[str, Any] = _OFF | {"central_critic": is_central, "whole_rounds": True}
     if config.self_play and "entropy_coeff" not in config.model_fields_set:
         values["entropy_coeff"] = 0.05  # Or both sides settle on a few lines of play.
     return values | ({"separate_critic": True} if is_central else {})
@@ -80,7 +82,7 @@ def fixed_settings(config: Any, team: Team) -> dict[str, Any]:
 
 def own_config(config: Any, role: Role, index: int, acts_together: bool) -> Any:
     """One policy's settings, in which a seat counts as an environment."""
-    agents = len(role.agents) if acts_together and not role.patterns else 1
+    agents = len(role.agents) if acts_together else 1
     return config.replace(
         seed=(config.seed + (index << 32)) % 2**63,
         num_envs_per_worker=config.envs_per_sampler * role.seats,

@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from tfrl.base.errors import ConfigError
 from tfrl.compat.rllib.reading import Keys
 from tfrl.compat.rllib.results import POLICY
-from tfrl.envs.games import is_game, open_game
+from tfrl.envs.casting import probe
+from tfrl.envs.games import EVERYONE, Turn, is_game, open_game
 from tfrl.envs.making import EnvContext, close_env, find_env, make_env
 
 _ASKED = 20  # Times for each agent, which shows up a mapping that draws lots.
@@ -43,9 +45,43 @@ class MultiAgentEnv:
         """Does nothing unless a subclass has something to close."""
 
 
-def PettingZooEnv(env: Any) -> Any:
-    """tfrl takes PettingZoo's environments as they are."""
-    return env
+class PettingZooEnv(MultiAgentEnv):
+    """A Parallel or an AEC environment, with RLlib's dicts."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = self.par_env = env
+        if type(self).step is PettingZooEnv.step and type(self).reset is PettingZooEnv.reset:
+            self.as_pettingzoo = env
+        self._game = game = open_game(env)
+        self.possible_agents = agents = game.possible_agents or list(probe(game))
+        self.observation_spaces = {x: game.space("observation", x) for x in agents}
+        self.action_spaces = {x: game.space("action", x) for x in agents}
+        self.observation_space = spaces.Dict(self.observation_spaces)
+        self.action_space = spaces.Dict(self.action_spaces)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        obs, *_, infos = self._dicts(self._game.reset(seed)[0])
+        return obs, infos
+
+    def step(self, action_dict: Mapping[Any, Any]) -> Any:
+        turns, _, is_over, _, _ = self._game.step(action_dict)
+        obs, rewards, terminated, truncated, infos = self._dicts(turns)
+        is_cut = is_over and any(truncated.values())
+        terminated[EVERYONE], truncated[EVERYONE] = is_over and not is_cut, is_cut
+        return obs, rewards, terminated, truncated, infos
+
+    def _dicts(self, turns: list[Turn]) -> list[dict[Any, Any]]:
+        rows = {
+            x.agent: (x.obs, x.reward, x.terminated, x.is_last and not x.terminated, x.info)
+            for x in turns
+        }
+        return [{agent: row[i] for agent, row in rows.items()} for i in range(5)]
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        close_env(self.env)
 
 
 ParallelPettingZooEnv = PettingZooEnv
@@ -66,6 +102,8 @@ def translate_agents(given: Keys, values: dict[str, Any]) -> None:
     trained = given.take("policies_to_train")
     if callable(trained):
         trained = [name for name in policies if trained(name, None)]
+    if trained is not None and not trained and values["algo"] in ("ppo", "a2c", "pg"):
+        given.refuse("policies_to_train", trained, "some policy must learn")
     if set(policies) == {POLICY}:
         return
     if values["algo"] not in ("ppo", "a2c", "pg"):
@@ -109,7 +147,7 @@ def _mapped(names: list[Any], mapping: Any, env: Any, env_config: Any) -> dict[s
         if not is_game(instance):
             raise ConfigError("`policies` is for several agents, and this environment has one.")
         game = open_game(instance)
-        agents = game.possible_agents or [turn.agent for turn in game.reset(0)[0]]
+        agents = game.possible_agents or list(probe(game))
     finally:
         close_env(instance)
     found: dict[str, list[str]] = {}

@@ -72,7 +72,9 @@ class Algorithm:
         name = getattr(cls, "name", saved.config["algo"])
         config = BUILDERS[name].from_dict(checkpoints.read_config(saved.path))
         if saved.team:
-            config.update_from_dict({k: saved.config[k] for k in ("policies", "policies_to_train")})
+            config.update_from_dict(
+                {k: saved.config[k] or None for k in ("policies", "policies_to_train")}
+            )
         plain.refuse_unsaved(config.update_from_dict(changes).to_dict())
         return get_algorithm_class(name)(config, from_checkpoint=saved.path)
 
