@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import tfrl
-from tests.games import Nim, RLlibVolley, Shifts, Signal, Volley
+from tests.games import Abrupt, Nim, RLlibVolley, Shifts, Signal, Volley
 from tests.helpers import same_weights, shake, tiny
 from tfrl.algos.batch import unroll
 from tfrl.compat import rllib
@@ -59,13 +59,15 @@ def test_agents_that_leave_and_join_have_their_own_episodes_masks_and_memories(n
     assert 0 <= result["timesteps_total"] - 5 * result["episodes_total"] <= 4 * 4
 
 
-@pytest.mark.parametrize(("env", "last_seen"), [(Volley, 3), (RLlibVolley, 2)])
+@pytest.mark.parametrize(
+    ("env", "last_seen"), [(Volley, (3, 3)), (RLlibVolley, (2, 3)), (Abrupt, (2, 1))]
+)
 def test_a_reward_during_anothers_turn_goes_to_the_move_before_it(env, last_seen):
     with tiny(env=env, policies={"first": "a", "second": "b"}).build() as algo:
         found = columns(algo)
         stats = algo.stats.result(1.0)
-    assert episodes(found["first"]) == {((0, 2, last_seen), (0, 1 - 20, 3), True)}
-    assert episodes(found["second"]) == {((1, 3), (0, 2 - 30), True)}
+    assert episodes(found["first"]) == {((0, 2, last_seen[0]), (0, 1 - 20, 3), True)}
+    assert episodes(found["second"]) == {((1, last_seen[1]), (0, 2 - 30), True)}
     assert (stats["agent_reward_mean/a"], stats["agent_reward_mean/b"]) == (-16, -38)
     assert stats["episode_len_mean"] == 3
 
@@ -80,6 +82,7 @@ def test_only_the_critic_sees_the_state_or_else_every_observation(has_state):
     assert {tuple(x) for x in central[own[..., 1] == 1]} == {tuple(expected)}
 
 
+@pytest.mark.slow
 def test_a_team_resumes_evaluates_exports_and_is_served(tmp_path):
     run, served = tmp_path / "run", tmp_path / "served"
     policies = {"early": ["w_[01]"], "late": ["w_2"]}
@@ -205,7 +208,7 @@ def test_self_play_finds_the_winning_moves_and_resumes_with_its_pool(tmp_path):
         assert len(algo.plan.league.copies) == result["self_play/pool_size"] > 4
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_worker_that_dies_is_replaced(tmp_path):
     def make(context):
         def die_once():
