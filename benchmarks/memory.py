@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tfrl
 from benchmarks import suite
 
-# Morad et al. 2023, table 3: the best of 13 models after 15 million steps, for Easy, Medium and Hard.
+# Morad et al. 2023, table 3: the best of 13 models after 15 million steps, at each level.
 PUBLISHED = {
     "RepeatPrevious": (1.0, 0.789, 0.191),
     "RepeatFirst": (1.0, 1.0, 0.969),

@@ -23,17 +23,18 @@ class Task(NamedTuple):
     has_peer: bool = False
     episodes: int = 100
     algo: str = "ppo"
+    peer_steps: int | None = None
 
 
 TASKS = {
     "Pong": Task("ALE/Pong-v5", 2 * 10**6, 15, {"wrappers": ["atari"]}, 12, episodes=10),
-    "Breakout": Task("MinAtar/Breakout-v1", 3 * 10**6, has_peer=True),
-    "SpaceInvaders": Task("MinAtar/SpaceInvaders-v1", 3 * 10**6, has_peer=True),
+    "Breakout": Task("MinAtar/Breakout-v1", 10**6, has_peer=True, peer_steps=3 * 10**6),
+    "SpaceInvaders": Task("MinAtar/SpaceInvaders-v1", 10**6, has_peer=True, peer_steps=3 * 10**6),
     "DoorKey": Task("MiniGrid-DoorKey-8x8-v0", 500_000, 0.9, BONUS, 0.95),
     "MultiRoom": Task("MiniGrid-MultiRoom-N4-S5-v0", 2 * 10**6, 0.6, BONUS, 0.66),
-    "MultiRoom-no-bonus": Task("MiniGrid-MultiRoom-N4-S5-v0", 2 * 10**6, None, GRID, 0.66),
+    "MultiRoom-no-bonus": Task("MiniGrid-MultiRoom-N4-S5-v0", 200_000, None, GRID, 0.66),
     "Memory": Task("MiniGrid-MemoryS11-v0", 3 * 10**6, None, GRID, 0.95),
-    "Memory-mlp": Task("MiniGrid-MemoryS11-v0", 3 * 10**6, None, GRID | {"model": "mlp"}, 0.95),
+    "Memory-mlp": Task("MiniGrid-MemoryS11-v0", 600_000, None, GRID | {"model": "mlp"}, 0.95),
 }
 
 

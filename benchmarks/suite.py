@@ -119,7 +119,7 @@ def run_one(job, task, train):
     (directory, who, name, seed), out = job, result_file(*job)
     out.parent.mkdir(parents=True, exist_ok=True)
     if who == "sb3":
-        arguments = task.algo, task.env, seed, task.steps, out
+        arguments = task.algo, task.env, seed, getattr(task, "peer_steps", None) or task.steps, out
         command = [PEERS / "sb3/bin/python", "-m", "benchmarks.peers.sb3_suite", *arguments]
         subprocess.run(list(map(str, command)), cwd=ROOT, check=True)
     else:

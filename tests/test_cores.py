@@ -40,14 +40,18 @@ def test_every_core_keeps_the_contract(name):
 
 
 def test_the_lru_is_a_complex_linear_recurrence():
-    random, core = np.random.default_rng(0), lru.LRU(5)
+    random, core = np.random.default_rng(0), lru.LRU(8)
     inputs, is_first = floats(random.normal(size=(9, 4, 3))), random.random((9, 4)) < 0.2
+    core.build(inputs.shape)
     _, state = core(inputs, tf.constant(is_first), core.initial_state(4))
-    a, h = np.exp(-np.exp(core.log_rate.numpy()) + 1j * core.turn.numpy()), 0
-    for written, first in zip(core.write(inputs).numpy(), is_first, strict=True):
-        b = np.sqrt(1 - abs(a) ** 2) * (written[:, :5] + 1j * written[:, 5:])
-        h = a * h * ~first[:, None] + b
-    np.testing.assert_allclose(state.real.numpy() + 1j * state.imaginary.numpy(), h, atol=1e-4)
+    a, h, kept = np.exp(-np.exp(core.log_rate.numpy())[:, None, None] - 1j * lru._TURNS), 0, 0
+    written = core.write(inputs).numpy().reshape(9, 4, 4, 1, -1)
+    for now, seen, first in zip(written, inputs.numpy(), is_first, strict=True):
+        key = now[..., 32:64] + 4 * core.bias.numpy()[..., 32:]
+        b = (key[..., :16] + 1j * key[..., 16:]) * now[..., 64:].swapaxes(-1, -2)
+        h, kept = a * h * ~first[:, None, None, None] + b, np.where(first[:, None], seen, kept)
+    np.testing.assert_allclose(state.matrices, np.concatenate([h.real, h.imag], -1), atol=1e-4)
+    np.testing.assert_allclose(state.first, kept, atol=1e-6)
 
 
 def test_a_core_that_was_registered_as_lru_keeps_that_name(monkeypatch):

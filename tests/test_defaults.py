@@ -21,9 +21,24 @@ RELEASE = ROOT / "0.1.0"
 BOX, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 
 
-def chosen(obs=BOX, action=BOX, most_envs=None, cls=tfrl.PPOConfig, **settings):
-    config = cls(**settings)
-    return defaults.applied(config, defaults.choose(config, Task(obs, action), most_envs, False))
+def chosen(obs=BOX, action=BOX, most_envs=None, cls=tfrl.PPOConfig, lengths=(), **settings):
+    config, task = cls(**settings), Task(obs, action)
+    return defaults.applied(
+        config, defaults.choose(config, task, most_envs, False, lambda: lengths)
+    )
+
+
+def test_the_reach_follows_the_episodes_and_the_horizon_adapts_unless_gamma_is_given():
+    def reach(model, lengths):
+        config = chosen(BOX, CHOICE, model=model, lengths=lengths)
+        assert not config.notices()
+        return config.rollout_fragment_length, config.model.context_steps
+
+    assert reach("gru", [9, 14, 15, 30, 60]) == (16, 0) and reach("gru", [21] * 8) == (32, 0)
+    assert reach("gtrxl", [51] * 8) == (32, 64) and reach("lru", [256] * 2) == (128, 0)
+    assert chosen(BOX, CHOICE, model="gru").adaptive_horizon
+    given = chosen(BOX, CHOICE, model="gru", gamma=0.99)
+    assert (given.adaptive_horizon, given.gamma) == (False, 0.99)
 
 
 def test_sizes_follow_the_spaces_and_the_cost():
@@ -45,12 +60,14 @@ def test_sizes_follow_the_spaces_and_the_cost():
         {"separate_critic": False, "num_epochs": 2, "lr": 0.1, "lr_kl_target": 0.5},
     ],
 )
-@pytest.mark.parametrize("model", ["mlp", "gru"])
-def test_a_given_setting_is_kept_and_the_rest_fit_it(settings, model):
-    config = chosen(model={"name": model, "hidden": [5]}, **settings)
+@pytest.mark.parametrize(("model", "action"), [("mlp", BOX), ("gru", BOX), ("lru", CHOICE)])
+def test_a_given_setting_is_kept_and_the_rest_fit_it(settings, model, action):
+    config = chosen(action=action, lengths=[200], model={"name": model, "hidden": [5]}, **settings)
     assert dict(config).items() >= settings.items() and config.model.hidden == (5,)
     assert not [notice for notice in config.notices() if not any(x in notice for x in settings)]
-    assert {*defaults.choose(tfrl.PPOConfig(model=model), Task(BOX, BOX), 4, False)} <= {
+    assert {
+        *defaults.choose(tfrl.PPOConfig(model=model), Task(BOX, action), None, False, lambda: [99])
+    } <= {
         *defaults.CHOSEN,
         *config.if_absent,
         *(f"model.{key}" for key in defaults.CHOSEN_IN_MODEL),

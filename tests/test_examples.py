@@ -3,7 +3,6 @@ import json
 import pytest
 
 import tfrl
-from benchmarks import memory
 from examples.custom_core import Traces
 from examples.custom_encoder import Fourier
 from examples.custom_loss import HuberPPO
@@ -19,23 +18,7 @@ def test_the_custom_core_keeps_the_contract():
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES), ids=lambda p: p.name)
 def test_each_example_config_is_valid(path):
-    assert plain.from_plain(text.read(path)).env or path.stem == "recipe"
-
-
-def test_the_memory_benchmarks_runs_are_valid_and_copies_of_the_recipe_have_not_drifted():
-    runs = [*memory.popgym(), *memory.tmaze(), *memory.minigrid()]
-    assert all(plain.from_plain(run.settings).seed in memory.SEEDS for run in runs)
-    tuned = {run.name.split("/")[1] for run in runs if "/tuned/" in run.name}
-    for task in memory.PUBLISHED:
-        is_copy = "settings of recipe.yaml" in (ROOT / f"examples/popgym/{task}.yaml").read_text()
-        assert is_copy == (task not in tuned), task
-
-
-def test_the_best_epoch_weighs_results_by_their_episodes_and_leaves_out_the_unfinished_one():
-    rows = [(0.1, 0, None), (0.5, 1, 0.0), (1.2, 2, 0.2), (1.7, 5, 0.6), (2.1, 9, 1.0)]
-    keys = ("timesteps_total", "episodes_total", "episode_reward_mean")
-    results = [dict(zip(keys, (at * memory.EPOCH, *rest), strict=True)) for at, *rest in rows]
-    assert memory.best_epoch(results) == pytest.approx((0.2 + 3 * 0.6) / 4)
+    assert plain.from_plain(text.read(path)).env
 
 
 @pytest.mark.slow

@@ -4,9 +4,8 @@ import pytest
 from gymnasium.spaces import Discrete
 
 import tfrl
-from tests.helpers import CART_POLE, ROOT, Toy
-from tfrl.configs import text
-from tfrl.configs.plain import CONFIGS, from_plain
+from tests.helpers import CART_POLE, Toy
+from tfrl.configs.plain import CONFIGS
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +20,6 @@ def recall(name, model, steps):
     ("name", "model"),
     [
         ("ppo", "dnc"),
-        ("ppo", "lru"),
         pytest.param("pg", "gru", marks=pytest.mark.thorough),
         ("a2c", "gtrxl"),
         ("a3c", "lstm"),
@@ -49,8 +47,7 @@ def test_the_main_job_and_its_control(tmp_path):
     assert control["episode_reward_mean"] < 100
 
 
-@pytest.mark.thorough
-def test_the_recipe_singles_out_one_distant_step():
+def test_the_defaults_single_out_one_distant_step_and_shorten_the_horizon():
     class Repeat(Toy):
         """Pays for naming the observation of 20 steps ago."""
 
@@ -62,13 +59,8 @@ def test_the_recipe_singles_out_one_distant_step():
             return float(self.t > 20 and action == self.seen[-22]) / 20  # The last is new.
 
     space = {"obs": Discrete(4), "action": Discrete(4), "length": 40}
-    values = text.read(ROOT / "examples/popgym/recipe.yaml") | {"env": Repeat, "env_config": space}
-
-    def train(memory, steps):
-        model = values["model"] | {"memory": memory}
-        config = from_plain(values | {"model": model, "seed": 0, "xla": False})
-        return tfrl.train(config, stop_return=0.8, stop_steps=steps)
-
-    learned = train(32, 100_000)
-    assert learned["episode_reward_mean"] >= 0.8
-    assert train(19, learned["timesteps_total"])["episode_reward_mean"] < 0.35  # One too short.
+    config = tfrl.PPOConfig(env=Repeat, env_config=space, model="lru", seed=0, xla=False)
+    learned = tfrl.train(config, stop_return=0.7, stop_steps=100_000)
+    assert learned["episode_reward_mean"] >= 0.7 and learned["learner/horizon/soon"] < 0.3
+    control = tfrl.train(config.replace(model="mlp", num_epochs=2), stop_steps=20_000)
+    assert control["episode_reward_mean"] < 0.35

@@ -96,7 +96,7 @@ def test_a_setting_that_fits_no_picture_is_refused(space, model, message):
 
 def test_no_narrow_tanh_follows_a_picture_and_a_stored_run_keeps_its_own_encoder():
     task, config = Task(box(4, 84, 84), spaces.Discrete(2)), tfrl.PPOConfig(model="gru")
-    model = defaults.applied(config, defaults.choose(config, task, None, False)).model
+    model = defaults.applied(config, defaults.choose(config, task, None, False, list)).model
     assert (model.hidden, model.units) == ((), 256)
 
     stored = plain.to_plain(tfrl.PPOConfig())
@@ -188,7 +188,9 @@ def test_100_000_steps_of_atari_take_less_than_a_gigabyte_and_other_arrays_are_r
         Task(box(4, 84, 84), spaces.Discrete(2)),
         tfrl.DQNConfig(wrappers="atari", seed=0),
     )
-    spec = replay_spec(defaults.applied(config, defaults.choose(config, task, None, False)), 1)
+    spec = replay_spec(
+        defaults.applied(config, defaults.choose(config, task, None, False, list)), 1
+    )
     assert spec.capacity == 100_000 and 0.7e9 < Replay(0, 0, spec, task, 1).nbytes < 0.72e9
     fragment = Fragment.zeros(task, 17, spec.num_envs, 1)
     fragment.obs[0][:, :, 0] = 1

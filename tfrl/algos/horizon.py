@@ -11,18 +11,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.algos.batch import Batch, real_steps, successors, unroll
-from tfrl.models.heads import Forecast
 from tfrl.models.network import Network
 from tfrl.ops import losses, returns
 from tfrl.ops.compiling import Tensors
 from tfrl.specs.fragment import Fragment
 
-import os, json
-K = lambda k, d: json.loads(os.environ.get(k, json.dumps(d)))
 BANDS = "now", "soon", "late"
 _FOLLOW = 0.05  # A batch's share in a band's signal.
 _CHANCE = 0.25  # A signal below this is what chance would give.
-_FLOOR = K("FLOOR", 0.25)  # The signal that every band is given credit for.
+_FLOOR = 0.25  # The signal that every band is given credit for.
+_BARRIER = 0.003  # Keeps every action alive, so that a habit can still be broken where it is wrong.
 _IDLE_VALUE = 0.05  # The weight of a value that no advantage rests on at present.
 
 
@@ -44,10 +42,15 @@ def with_advantages(
     values, after = tf.concat(outputs.values, 1), successors(fragment)
     after = tf.concat([tf.where(after < 0, -1, after + i * width) for i in range(3)], 0)
     paid, terminated, ended = (
-        tf.tile(x[1:], [1, 3]) for x in (fragment.learned_reward, fragment.terminated, fragment.is_last)
+        tf.tile(x[1:], [1, 3])
+        for x in (fragment.learned_reward, fragment.terminated, fragment.is_last)
     )
     advantages, sums = returns.gae(
-        paid / units, values[:-1], values[1:], terminated, ended,
+        paid / units,
+        values[:-1],
+        values[1:],
+        terminated,
+        ended,
         gamma=gammas,
         lam=lams,
         successors=after if config.join_fragments else None,
@@ -74,8 +77,11 @@ def with_advantages(
     return Batch(fragment.map_rows(lambda x: x[:-1]), mask, targets, settings), metrics, evidence
 
 
-def terms(outputs: Forecast, batch: Batch, actions: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """The values' weighted squared error, and that of the reward that the action was to earn."""
+def terms(outputs: Any, batch: Batch, actions: Any, vf_loss_coeff: float) -> Tensors:
+    """All of the loss but the policy's own and the entropy's.
+
+    Predicting the reward teaches the memory without the noise of a policy gradient.
+    """
     value_loss = tf.add_n(
         [
             batch.settings[f"horizon/{band}_value"] * tf.square(values - batch.targets[band])
@@ -83,7 +89,9 @@ def terms(outputs: Forecast, batch: Batch, actions: Any) -> tuple[tf.Tensor, tf.
         ]
     )
     expected = tf.reduce_sum(outputs.rewards * actions.raw_features(batch.rows.action), -1)
-    return value_loss, tf.square(expected - batch.targets["reward"])
+    reward_loss = tf.square(expected - batch.targets["reward"])
+    loss = vf_loss_coeff * value_loss + reward_loss + _BARRIER * outputs.policy.surprise()
+    return {"loss": loss, "vf_loss": value_loss, "reward_loss": reward_loss}
 
 
 def first_state() -> dict[str, float]:
@@ -110,7 +118,7 @@ def adapt(state: dict[str, float], features: Any, scores: Any, bands: Any) -> No
     # The values share the memory, so one that is not needed must not drown the policy's gradient.
     uses = -np.diff(weights, append=0) * bands.cumsum(0).std((1, 2))
     for band, use in zip(BANDS, uses / uses.sum(), strict=True):
-        state[f"horizon/{band}_value"] = max(float(use) * K("USE", 1), _IDLE_VALUE)
+        state[f"horizon/{band}_value"] = max(float(use), _IDLE_VALUE)
 
 
 def signals(features: Any, scores: Any, bands: np.ndarray) -> list[float]:

@@ -81,7 +81,9 @@ class PPOLearner(BaseLearner):
         """A gradient step for each row of `order`, on the columns that it lists."""
         with self.normalizing(fragment, settings) as settings:
             if (config := self.config).adaptive_horizon:
-                batch, measured, seen = horizon.with_advantages(self.model, fragment, settings, config)
+                batch, measured, seen = horizon.with_advantages(
+                    self.model, fragment, settings, config
+                )
                 measured["evidence"] = seen
             else:
                 batch, measured = self.with_advantages(fragment, settings, config.lambda_)
@@ -117,10 +119,8 @@ class PPOLearner(BaseLearner):
             entropy_coeff=settings["entropy_coeff"],
         )
         if self.config.adaptive_horizon:
-            vf_loss, reward_loss = horizon.terms(outputs, batch, self.network.actions)
-            loss = policy_loss + self.config.vf_loss_coeff * vf_loss + horizon.K("AUX", 1) * reward_loss
-            loss += horizon.K("BAR", 0.003) * policy.surprise() - settings["entropy_coeff"] * terms["entropy"]
-            terms |= {"loss": loss, "vf_loss": vf_loss, "reward_loss": reward_loss}
+            terms |= horizon.terms(outputs, batch, self.network.actions, self.config.vf_loss_coeff)
+            terms["loss"] += policy_loss - settings["entropy_coeff"] * terms["entropy"]
         terms["loss"] += settings["kl_coeff"] * kl
         value = outputs.value * settings["reward_scale"]
         return terms | {"value": value, "kl": kl, "clip_fraction": clipped}

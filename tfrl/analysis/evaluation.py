@@ -96,7 +96,9 @@ def open_policy(
     own: tuple[Any, Any] = None, {}
     controller = find_controller(source)
     if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
-        config = trusted_config(checkpoint.read(source))
+        config = trusted_config(saved := checkpoint.read(source))
+        if saved.state.get("is_sampled"):
+            _log.info("In its evaluation, this policy did better when sampling, as --explore does.")
         own = config.env, config.env_config
         wrappers = config.wrappers if wrappers is None else wrappers
         if env is not None:

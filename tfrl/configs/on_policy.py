@@ -160,7 +160,10 @@ class A3CSettings(GAESettings):
 class PPOSettings(SyncSettings):
     """Proximal policy optimisation."""
 
-    if_absent: ClassVar[dict[str, Any]] = SyncSettings.if_absent | {"lr_kl_target": None, "adaptive_horizon": False}
+    if_absent: ClassVar[dict[str, Any]] = SyncSettings.if_absent | {
+        "lr_kl_target": None,
+        "adaptive_horizon": False,
+    }
 
     lr: Schedule = 1e-3
     lambda_: Fraction = 0.9

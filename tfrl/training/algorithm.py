@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import pkgutil
 import threading
 import time
@@ -15,6 +16,7 @@ from tfrl.algos.protocol import Learner
 from tfrl.base.errors import ConfigError, Error
 from tfrl.configs.common import Config
 from tfrl.configs.offline import OfflineConfig
+from tfrl.configs.on_policy import PolicyGradientSettings
 from tfrl.configs.plain import to_plain
 from tfrl.envs.making import EnvContext, innermost, make_env
 from tfrl.ops import weights
@@ -29,7 +31,7 @@ from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training import runtime
 from tfrl.training.best import Best
-from tfrl.training.evaluator import SCORE, Evaluator, scores
+from tfrl.training.evaluator import SAMPLED_SCORE, SCORE, Evaluator, scores
 from tfrl.training.signals import OutOfTime
 
 _log = logging.getLogger("tfrl")
@@ -180,7 +182,12 @@ class Algorithm:
 
         def run(*borrowed: Any) -> dict[str, float]:
             evaluator.envs = list(borrowed) or evaluator.envs
-            return scores(evaluator.run(seed, config.evaluation_max_steps, config.info_metrics))
+            found = scores(evaluator.run(seed, config.evaluation_max_steps, config.info_metrics))
+            # Where much is hidden, a greedy policy may repeat one mistake for ever.
+            if self.best and isinstance(config, PolicyGradientSettings):
+                sampled = evaluator.run(seed, config.evaluation_max_steps, explore=True)
+                found[SAMPLED_SCORE] = scores(sampled)[SCORE]
+            return found
 
         self.is_evaluating = True
         try:
@@ -199,9 +206,11 @@ class Algorithm:
         if is_due or SCORE in result:
             with self.plan.lock:  # A learner thread waits, so what is saved is what was scored.
                 result |= self._evaluate_online() if is_due else {}
-                self._scores = {"score": result[SCORE]} if SCORE in result else {}
+                if SCORE in result:
+                    better = max(result[SCORE], result.get(SAMPLED_SCORE, -math.inf))
+                    self._scores = {"score": better, "is_sampled": better > result[SCORE]}
                 if best and self._scores:
-                    best.offer(result[SCORE], self._copy)
+                    best.offer(self._scores["score"], self._copy)
                     best.write()
         elif (
             best and not self._evaluator and (score := best.training_score(self.stats)) is not None

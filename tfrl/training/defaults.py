@@ -32,7 +32,11 @@ _KL_TARGET_OF_RECALL = ((0, 0.1), (1_500_000, 0.02))
 
 
 def choose(
-    config: OnlineConfig, task: Task, most_envs: int | None, is_graph: bool, episode_lengths: Callable[[], list[int]]
+    config: OnlineConfig,
+    task: Task,
+    most_envs: int | None,
+    is_graph: bool,
+    episode_lengths: Callable[[], list[int]],
 ) -> dict[str, Any]:
     """`most_envs` is how many copies of the environment a worker can afford, if they are costly."""
     chosen: dict[str, Any] = {}
@@ -157,7 +161,9 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
 
 def _is_memory_task(config: PPOSettings, task: Task) -> bool:
     """Pictures make long sequences costly, and control needs no more than the last few steps."""
-    return config.model.has_memory and not (task.continuous or any(config.model.pictures_in(task.obs)))
+    return config.model.has_memory and not (
+        task.continuous or any(config.model.pictures_in(task.obs))
+    )
 
 
 def _horizon(config: PPOSettings) -> dict[str, Any]:

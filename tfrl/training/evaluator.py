@@ -1,6 +1,7 @@
-"""Evaluation during training: greedy episodes, played side by side in the driver."""
+"""Evaluation during training: episodes played side by side in the driver."""
 
 import contextlib
+import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from tfrl.serving.policy import Policy
 from tfrl.specs.episode import EpisodeStats, summary
 
 SCORE = "evaluation/episode_reward_mean"
+SAMPLED_SCORE = "evaluation/sampled_reward_mean"
 
 
 class Evaluator:
@@ -40,15 +42,16 @@ class Evaluator:
         task.require_match(task.as_seen_in(self.envs[0]), "the one with `evaluation_env_config`")
 
     def run(
-        self, seed: int, max_steps: int, info_metrics: Sequence[str] = ()
+        self, seed: int, max_steps: int, info_metrics: Sequence[str] = (), explore: bool = False
     ) -> list[EpisodeStats]:
         played: list[EpisodeStats] = []
+        act = functools.partial(self._act, np.random.default_rng(seed) if explore else None)
         while left := self._episodes - len(played):
             envs = self.envs[:left]
-            played += play(self._act, envs, seed + len(played), max_steps, info_metrics)
+            played += play(act, envs, seed + len(played), max_steps, info_metrics)
         return played
 
-    def _act(self, running: Sequence[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
+    def _act(self, random: Any, running: Sequence[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
         """One call for all. Its size never changes, so it is compiled once."""
         about, task = self._policy.description, self._policy.description.task
         rows = [*running, *[running[0]] * (len(self.envs) - len(running))]
@@ -61,7 +64,9 @@ class Evaluator:
         inputs["state"] = np.stack([empty if state is None else state for state in states])
         inputs["is_first"] = np.array([state is None for state in states])
         inputs["reward"] = np.array([reward or 0 for reward in rewards], np.float32)
-        outputs = self._policy.run("serving_default", inputs)
+        if random:
+            inputs["noise"] = random.random((len(rows), about.noise_size), np.float32)
+        outputs = self._policy.run("sample" if random else "serving_default", inputs)
         actions = zip(*(outputs[field.name] for field in task.action.fields), strict=True)
         pairs = zip(map(task.action.member, actions), outputs["next_state"], strict=True)
         return list(pairs)[: len(running)]

@@ -96,7 +96,9 @@ class FirstEnv:
 
     def episode_lengths(self) -> list[int]:
         """Of random play; empty where that would be slow."""
-        return [] if self.game or self._step() >= _COSTLY[4][2] else probe.episode_lengths(self._env)
+        return (
+            [] if self.game or self._step() >= _COSTLY[4][2] else probe.episode_lengths(self._env)
+        )
 
     def processes(self, config: OnlineConfig) -> int:
         """Among how many the driver's environments are shared."""
@@ -124,7 +126,9 @@ class FirstEnv:
 
     def _step(self) -> float:
         if self._step_seconds is None:
-            self._step_seconds = 0.0 if self.game or self.is_graph else probe.step_seconds(self._env)
+            self._step_seconds = (
+                0.0 if self.game or self.is_graph else probe.step_seconds(self._env)
+            )
         return self._step_seconds
 
     def _make(self, index: int) -> Any:

@@ -39,9 +39,12 @@ class _Evaluator:
     def __init__(self, policy: TeamPolicy, env: Any, episodes: int) -> None:
         self._policy, self._episodes, self.envs = policy, episodes, [open_game(env)]
 
-    def run(self, seed: int, max_steps: int, info_metrics: Sequence[str]) -> list[EpisodeStats]:
+    def run(
+        self, seed: int, max_steps: int, info_metrics: Sequence[str] = (), explore: bool = False
+    ) -> list[EpisodeStats]:
+        self._policy.seed(seed)
         return [
-            play_one(self._policy, self.envs[0], seed + i, max_steps, info_metrics)
+            play_one(self._policy, self.envs[0], seed + i, max_steps, info_metrics, explore=explore)
             for i in range(self._episodes)
         ]
 
