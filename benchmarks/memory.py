@@ -41,7 +41,6 @@ class Task(NamedTuple):
     target: float | None
     model: str = "lru"
     env_config: dict = {}  # noqa: RUF012
-    enough: float = 0.99  # A training return that ends the run early.
     has_peer: bool = False
 
 
@@ -51,16 +50,20 @@ TASKS = {
     for level, score in zip(("Easy", "Medium", "Hard"), scores, strict=True)
 }
 POPGYM = list(TASKS)
-TASKS |= {f"{name}-mlp": task._replace(model="mlp") for name, task in TASKS.items()}
+TASKS |= {f"{name}-mlp": task._replace(model="mlp", steps=300_000) for name, task in TASKS.items()}
 TASKS |= {
-    f"TMaze{length}": Task("tfrl/TMazeGraph-v0", 4 * 10**6, None, "lru", {"length": length}, 0.8)
+    f"TMaze{length}": Task("tfrl/TMazeGraph-v0", 4 * 10**6, None, "lru", {"length": length})
     for length in (250, 1000)
 }
 
 
 def train(task, seed, run):
     config = tfrl.PPOConfig(env=task.env, env_config=task.env_config, model=task.model, seed=seed)
-    result = suite.timed_run(config, run, stop_steps=task.steps, stop_return=task.enough)
+    solved = {"stop_return": 0.99}
+    if task.env_config:  # One slip in a corridor fails a sampled episode, so judge greedy ones.
+        config = config.replace(evaluation_interval=25, evaluation_episodes=16)
+        solved = {"stop_at": {"evaluation/episode_reward_mean": 0.99}}
+    result = suite.timed_run(config, run, stop_steps=task.steps, **solved)
     policy = tfrl.load_policy(run)
     steps = tfrl.evaluate(policy, 2, seed=0)["episode_len_mean"]
     episodes = int(min(max(20_000 / steps, 20), 500))
