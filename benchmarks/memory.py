@@ -2,7 +2,7 @@
 
 Each is `tfrl train --algo=ppo --model=lru --env=...` with nothing else set; `TASK-mlp` is its
 control. Runs are kept in `--dir`, so the same command goes on where it was stopped. It needs
-`pip install popgym`.
+`pip install popgym mazelib`.
 """
 
 import statistics
@@ -66,11 +66,13 @@ def train(task, seed, run):
     result = suite.timed_run(config, run, stop_steps=task.steps, **solved)
     policy = tfrl.load_policy(run)
     steps = tfrl.evaluate(policy, 2, seed=0)["episode_len_mean"]
-    episodes = int(min(max(20_000 / steps, 20), 500))
+    episodes, trial = int(min(max(20_000 / steps, 20), 500)), {}
     for key, explore in ("greedy", False), ("sampled", True):
         played = tfrl.evaluate(policy, episodes, seed=suite.EVALUATION_SEED, explore=explore)
         result[key] = played["episode_reward_mean"]
-    return result | {"final": max(result["greedy"], result["sampled"])}
+        trial[key] = tfrl.evaluate(policy, episodes // 2, seed=0, explore=explore)
+    # The way of playing is chosen on other episodes than those that are reported.
+    return result | {"final": result[max(trial, key=lambda x: trial[x]["episode_reward_mean"])]}
 
 
 def table(directory):

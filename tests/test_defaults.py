@@ -11,6 +11,7 @@ import tfrl
 from tests.helpers import Toy, same_weights, tiny
 from tests.promises.stored import ROOT
 from tfrl.configs import plain, text
+from tfrl.envs import probe
 from tfrl.rollout.noise import HeldNoise
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
@@ -39,6 +40,13 @@ def test_the_reach_follows_the_episodes_and_the_horizon_adapts_unless_gamma_is_g
     assert chosen(BOX, CHOICE, model="gru").adaptive_horizon
     given = chosen(BOX, CHOICE, model="gru", gamma=0.99)
     assert (given.adaptive_horizon, given.gamma) == (False, 0.99)
+    exploring = chosen(BOX, CHOICE, model="gru", lengths=[99], exploration_bonus=True)
+    assert exploring.entropy_coeff[-1][1] == 0.01 and not exploring.model.use_episode_step
+
+
+def test_episodes_are_not_probed_where_a_step_is_slow():
+    env = Toy({"length": 30})
+    assert probe.episode_lengths(env, 1.0) == [30] * 8 and probe.episode_lengths(env, 0.0) == []
 
 
 def test_sizes_follow_the_spaces_and_the_cost():

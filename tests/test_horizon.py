@@ -3,8 +3,9 @@ import pytest
 from gymnasium.spaces import Discrete
 
 import tfrl
-from tests.helpers import Toy, tiny
-from tfrl.algos import horizon
+from tests.helpers import Toy, same_weights, shake, tiny
+from tfrl.algos import batch, horizon
+from tfrl.specs.fragment import join
 from tfrl.storage import checkpoint
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
 
@@ -29,19 +30,40 @@ def test_a_band_is_kept_if_it_or_a_later_one_depends_on_the_action():
     assert abs(late["signal/now"]) < 0.4 and late["signal/late"] > 3
 
 
-def test_each_value_has_the_targets_of_its_own_discount():
-    """Episodes of four steps that pay 1 each, and values that start at zero."""
-    env_config = {"length": 4, "truncate": False, "reward": 1.0}
-    config = tiny(model="gru", env=Toy, env_config=env_config, normalize_rewards=False)
-    with config.build() as algo:
-        fragment = algo.plan.gather(4)[0].fragment
+@pytest.mark.parametrize("truncate", [False, True])
+def test_each_value_has_the_targets_that_gae_gives_at_its_own_discount(truncate):
+    env_config = {"length": 7, "truncate": truncate, "reward": 3.0}
+    with tiny(model="gru", env=Toy, env_config=env_config, compile=False).build() as algo:
+        algo.train()  # The scales of returns now differ.
+        shake(algo)
+        fragment, network = join([algo.plan.gather(4)[0].fragment for _ in range(2)]), algo.network
         settings = {"horizon/soon": 1.0, "horizon/late": 1.0}
-        batch, _, _ = horizon.with_advantages(algo.network, fragment, settings, algo.config)
-    for band, decay in zip(horizon.BANDS, [0.5 * 0.5, 0.99 * 0.9, 0.999], strict=True):
-        expected = np.cumsum(decay ** np.arange(4))[::-1]
-        np.testing.assert_allclose(batch.targets[band][:4, 0], expected, rtol=1e-5)
-    standardized = (expected - expected.mean()) / expected.std()  # At full weights, the longest.
-    np.testing.assert_allclose(batch.targets["advantage"][:4, 0], standardized, atol=1e-4)
+        found = horizon.with_advantages(network, fragment, settings, algo.config)[0].targets
+        values = batch.unroll(network, fragment)[0].values
+    rungs = (0.5, 0.5), (0.99, 0.9), (0.999, 1.0)
+    for band, own, (gamma, lam) in zip(horizon.BANDS, values, rungs, strict=True):
+        scale = {"reward_scale": network.reward_scale(gamma)}
+        plain = batch.with_advantages(fragment, own, scale, gamma=gamma, lam=lam, join=True)
+        np.testing.assert_allclose(
+            found[band] * plain.mask, plain.targets["value"] * plain.mask, atol=1e-4
+        )
+    # At full weights, the advantage is the longest one's.
+    np.testing.assert_allclose(
+        found["advantage"] * plain.mask, plain.targets["advantage"] * plain.mask, atol=1e-4
+    )
+    np.testing.assert_allclose(found["reward"] * network.reward_scale(0.0), 3 * plain.mask, 1e-5)
+
+
+def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):
+    with tiny(model="gru", compile=False).build() as algo:
+        assert "learner/horizon/late" in algo.train()
+        path, before = algo.save(tmp_path / "saved"), algo.get_weights()
+    with tfrl.restore(path, gamma=0.9) as algo:
+        assert same_weights(
+            algo.get_weights(), {k: before[k] for k in before if "forecast" not in k}
+        )
+        assert (algo.config.gamma, algo.config.adaptive_horizon) == (0.9, False)
+        assert "learner/horizon/late" not in algo.train()
 
 
 def test_the_best_checkpoint_goes_by_the_better_way_of_playing(tmp_path):

@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from PIL import Image
 
 import tfrl
@@ -220,3 +221,12 @@ def test_a_worker_that_dies_is_replaced(tmp_path):
     with tiny(env=make, num_workers=2).build() as algo:
         result = algo.train()
     assert (result["num_worker_restarts"], result["episode_reward_mean"]) == (1, 62)
+
+
+def test_a_team_with_a_continuous_agent_gets_no_adaptive_horizon():
+    class Mixed(Signal):
+        def action_space(self, agent):
+            return spaces.Box(0, 1) if agent == "speaker" else spaces.Discrete(2)
+
+    with tiny(model="gru", env=lambda _: Mixed(), central_critic=False).build() as algo:
+        assert not algo.config.adaptive_horizon

@@ -21,6 +21,7 @@ _FOLLOW = 0.05  # A batch's share in a band's signal.
 _CHANCE = 0.25  # A signal below this is what chance would give.
 _FLOOR = 0.25  # The signal that every band is given credit for.
 _BARRIER = 0.003  # Keeps every action alive, so that a habit can still be broken where it is wrong.
+_FEATURES = 512  # The most that `signals` reads, since its cost is cubic. The memory's come first.
 _IDLE_VALUE = 0.05  # The weight of a value that no advantage rests on at present.
 
 
@@ -70,7 +71,7 @@ def with_advantages(
     policy = outputs.policy
     chosen = tf.one_hot(tf.cast(fragment.action, tf.int32), policy.choices)
     evidence = {
-        "features": outputs.features[:-1],
+        "features": outputs.features[:-1, :, :_FEATURES],
         "scores": (chosen - tf.nn.softmax(policy.logits))[:-1],  # The log-probability's gradient.
         "bands": tf.stack(bands),
     }

@@ -61,20 +61,25 @@ def step_seconds(env: Any) -> float:
     return min(times, default=0.0)
 
 
-def episode_lengths(env: Any) -> list[int]:
+def episode_lengths(env: Any, too_slow_s: float) -> list[int]:
     """Of a few episodes of random play, always the same. Empty if a step fails, which sampling will
-    report, or if a legal action cannot be drawn."""
+    report, if a legal action cannot be drawn, or if even the quickest step is too slow."""
     actions, lengths = copy.deepcopy(env.action_space), list[int]()
     is_masked = MASK_KEY in getattr(env.observation_space, "spaces", ())
     if is_masked and not isinstance(actions, spaces.Discrete):
         return []
+    times: list[float] = []
     try:
         actions.seed(0)
         while len(lengths) < _EPISODES and sum(lengths) < _ENOUGH_STEPS:
             (obs, _), length, ends = env.reset(seed=len(lengths)), 0, [False]
             while length < LONGEST and not any(ends):
                 mask = (np.ravel(obs[MASK_KEY]) != 0).astype(np.int8) if is_masked else None
-                obs, _, *ends, _ = env.step(actions.sample(mask))
+                action, began = actions.sample(mask), time.perf_counter()
+                obs, _, *ends, _ = env.step(action)
+                times.append(time.perf_counter() - began)
+                if (len(times) >= _STEPS or sum(times) >= _ENOUGH_S) and min(times) >= too_slow_s:
+                    return []
                 length += 1
             lengths.append(length)
     except Exception:

@@ -35,7 +35,10 @@ def default(config: Config) -> Space:
     if "gamma" not in config.model_fields_set and config.algo not in ("bc", "dt"):
         space["gamma"] = "choice:0.9,0.97,0.99,0.997"  # One that is given is the user's objective.
     of_model = {} if config.algo == "dt" else _OF_MODELS.get(config.model.name, {})
-    return space | _OF_ALGORITHMS.get(config.algo, {}) | of_model
+    space |= _OF_ALGORITHMS.get(config.algo, {}) | of_model
+    if config.algo == "ppo" and config.model.has_memory and "gamma" in space:
+        del space["gamma"], space["lambda_"]  # Either would turn `adaptive_horizon` off.
+    return space
 
 
 def changed(space: Space, assignments: Sequence[str], settings: Mapping[str, Any]) -> Space:

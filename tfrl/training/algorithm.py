@@ -60,10 +60,7 @@ class Algorithm:
         self.network = self.learner.network
         self._variables = self.learner.weights
         if saved:
-            with saved.fitting(to_plain(config)):
-                weights.set_weights(self._variables, saved.arrays("model"))
-            weights.set_weights(self.learner.variables, saved.arrays("learner"))
-            self.learner.state |= state["learner"]
+            self._load(saved)
         self._began: float | None = None
         self._stopped, self._learned = False, 0.0
         self._latest: dict[str, float] = {}
@@ -84,6 +81,21 @@ class Algorithm:
         except BaseException:
             self.stop()
             raise
+
+    def _load(self, saved: checkpoint.Checkpoint) -> None:
+        now, model, state = to_plain(self.config), saved.arrays("model"), saved.state["learner"]
+        if is_same := now.get("adaptive_horizon") in (
+            saved.config.get("adaptive_horizon", False),
+            None,
+        ):
+            self.learner.state |= state
+        else:  # The forecast's layer comes or goes, so the optimizer starts anew.
+            model = dict(self._with_fitting_value(model, self._variables))
+            self.learner.state |= {key: state[key] for key in state.keys() & self.learner.state}
+        with saved.fitting(now):
+            weights.set_weights(self._variables, model)
+        if is_same:
+            weights.set_weights(self.learner.variables, saved.arrays("learner"))
 
     def _parts(self, config: Any, task: Any, learner: type) -> tuple[Callable[[], Any], Any, type]:
         """What makes an actor in any process, the learner, and the plan's class."""

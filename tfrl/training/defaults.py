@@ -192,8 +192,10 @@ def _reach(
     if is_cut or not (span > 16 or is_lru):
         return values
     if span > 16:
-        values["entropy_coeff"] = ((0, 0.03), (1_500_000, 0.0))
-        values["model.use_episode_step"] = lengths[0] == lengths[-1]
+        least = _rewards(config, task).get("entropy_coeff", 0.0)
+        values["entropy_coeff"] = ((0, 0.03), (1_500_000, least))
+        # Another input changes the weights' shapes, and 0.1.0's models pass theirs between tasks.
+        values["model.use_episode_step"] = is_lru and lengths[0] == lengths[-1]
     # A loop over time is slow with few sequences, and attention reaches past its own.
     longest = 128 if is_lru else 32 if isinstance(model, GTrXLConfig) else 64
     values["rollout_fragment_length"] = length = min(max(span, 32), longest)

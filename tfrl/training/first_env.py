@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import sys
 import time
 from pathlib import Path, PurePath
@@ -96,9 +97,8 @@ class FirstEnv:
 
     def episode_lengths(self) -> list[int]:
         """Of random play; empty where that would be slow."""
-        return (
-            [] if self.game or self._step() >= _COSTLY[4][2] else probe.episode_lengths(self._env)
-        )
+        limit = math.inf if self.is_graph else _COSTLY[4][2]
+        return [] if self.game else probe.episode_lengths(self._env, limit)
 
     def processes(self, config: OnlineConfig) -> int:
         """Among how many the driver's environments are shared."""

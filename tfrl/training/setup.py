@@ -108,6 +108,8 @@ def _fitted(config: Config, resolved: Any, first: FirstEnv) -> tuple[Config, Con
             config, resolved = config.replace(**fixed), resolved.replace(**fixed)
         is_given = "num_envs_per_worker" in resolved.model_fields_set
         most = None if is_given else first.most_copies()
+        if first.is_graph:  # Playing it starts TensorFlow.
+            runtime.prepare(resolved, first.task.full)
         chosen = defaults.choose(resolved, first.task, most, first.is_graph, first.episode_lengths)
         config, resolved = (defaults.applied(x, chosen) for x in (config, resolved))
         resolved = resolved.replace(num_env_processes=first.processes(resolved))
@@ -143,6 +145,10 @@ def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
     now, before = plain.without_types([plain.to_plain(config), saved.config])
     if now["lr"] != before["lr"] and now.get("lr_kl_target") == before.get("lr_kl_target", False):
         config = config.replace(lr_kl_target=None)  # A learning rate that is given does not adapt.
+    is_adaptive = now.get("adaptive_horizon") and before.get("adaptive_horizon")
+    if is_adaptive and any(now[key] != before[key] for key in ("gamma", "lambda_")):
+        _log.warning("With a new `gamma` or `lambda_`, the run goes on without `adaptive_horizon`.")
+        config = config.replace(adaptive_horizon=False)
     if any(now[key] != before.get(key, []) for key in ("env", "env_config", "wrappers")):
         saved.state["tally"]["recent"] = []  # Those returns say nothing of this environment.
         saved.state["plan"] |= {"in_flight": False, "stages": {}}
