@@ -50,5 +50,10 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
-    slow = collections.Counter(group(item) for item in items if item.get_closest_marker("slow"))
+        if (
+            kept := item.get_closest_marker("thorough_except")
+        ) and item.callspec.id not in kept.args:
+            item.add_marker(pytest.mark.thorough)
+    usual = [item for item in items if not item.get_closest_marker("thorough")]
+    slow = collections.Counter(group(item) for item in usual if item.get_closest_marker("slow"))
     items.sort(key=lambda item: (-slow[group(item)], item.path))

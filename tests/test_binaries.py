@@ -23,6 +23,7 @@ def imported(done):
     return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
+@pytest.mark.thorough_except("train", "tune")
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_needs_no_tensorflow(command, tmp_path):
@@ -82,6 +83,7 @@ def test_train_resume_export_and_evaluate(tmp_path):
     }
 
 
+@pytest.mark.thorough_except("15")
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_exits(number, tmp_path):
@@ -98,6 +100,7 @@ def test_a_signal_saves_and_exits(number, tmp_path):
     assert saved.state["tally"]["iterations"] == len(metrics.read_text().splitlines())
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_compile_cache_is_filled_and_a_damaged_one_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("TFRL_COMPILE_CACHE", str(tmp_path / "cache"))

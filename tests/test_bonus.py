@@ -59,6 +59,8 @@ def test_the_bonus_is_centred_and_in_units_of_the_prize_whatever_the_observation
     np.testing.assert_allclose(shaped([0, 0, 0, 0, 50], weight=0.1), [0, 5, 5, -5, 45], 1e-4)
 
 
+@pytest.mark.thorough_except("ppo", "dqn")
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "a3c", "impala", "dqn", "apex", "sac"])
 def test_the_bonus_reaches_the_learner_and_no_reported_return(algo):
     results = []
@@ -71,6 +73,7 @@ def test_the_bonus_reaches_the_learner_and_no_reported_return(algo):
     assert results[1]["learner/loss"] > 10 * abs(results[0]["learner/loss"])
 
 
+@pytest.mark.thorough
 def test_a_run_with_a_bonus_resumes_exactly(tmp_path):
     config = tiny("dqn", env=Toy, exploration_bonus=True, exact_resume=True)
     with config.build() as whole:

@@ -24,6 +24,7 @@ class Far(Toy):
         super().__init__({"obs": spaces.Box(990, 1010, (3,)), "action": spaces.Box(300, 500, (2,))})
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_worker_the_policy_a_checkpoint_and_the_export_act_alike(tmp_path):
     with tiny(
@@ -50,6 +51,7 @@ def test_the_worker_the_policy_a_checkpoint_and_the_export_act_alike(tmp_path):
     assert np.std(taken) > 5 and abs(weights["encoder/fields/0/normalizer/mean"] - 1000).max() < 3
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_an_export_runs_with_tensorflow_alone_and_counts_its_versions(tmp_path):
     with tiny(model="gru").build() as algo:
@@ -89,6 +91,7 @@ def trained():
         yield algo
 
 
+@pytest.mark.slow
 def test_a_checkpoint_restores_the_optimizer_and_the_counters(trained, tmp_path):
     with tfrl.restore(trained.save(tmp_path), lr=0.5) as algo:
         assert same_weights(algo.get_weights(), trained.get_weights())
@@ -266,6 +269,7 @@ def test_a_resume_does_not_take_over_what_is_not_a_run(names, message, tmp_path)
     assert all((tmp_path / name).read_text() == "theirs: 1" for name in names)
 
 
+@pytest.mark.thorough
 def test_one_call_starts_from_a_checkpoint_and_resumes_however_early_it_died(trained, tmp_path):
     config = tfrl.PGConfig(env=CART_POLE, compile=False, train_batch_size=16)
     options = {"run_dir": tmp_path / "b", "init_from": trained.save(tmp_path / "a"), "resume": True}
@@ -276,6 +280,7 @@ def test_one_call_starts_from_a_checkpoint_and_resumes_however_early_it_died(tra
         assert result["training_iteration"] == iteration
 
 
+@pytest.mark.thorough
 def test_the_return_is_judged_only_on_a_full_window_of_this_environment(tmp_path, caplog):
     config = tiny("pg", env=Toy, env_config={"reward": 1.0, "length": 2}, metrics_window=30)
     assert 30 <= tfrl.train(config, run_dir=tmp_path, stop_return=2)["episodes_total"] < 40
@@ -284,6 +289,7 @@ def test_the_return_is_judged_only_on_a_full_window_of_this_environment(tmp_path
     assert result["episode_reward_mean"] == -2 and "`info_metrics` names ['tt']" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_keeps_its_progress_and_one_that_never_starts_leaves_nothing(tmp_path):
     config = tiny(env=Faulty, env_config={"bad_indices": [0], "after": 12})
     with pytest.raises(tfrl.WorkerError):
@@ -298,6 +304,7 @@ def test_a_run_that_fails_keeps_its_progress_and_one_that_never_starts_leaves_no
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.slow
 def test_init_from_takes_weights_and_model_but_a_fresh_optimizer(trained, tmp_path):
     config = tfrl.A2CConfig(env=CART_POLE, xla=False, lr=0, train_batch_size=16)
     result = tfrl.train(

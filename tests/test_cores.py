@@ -33,6 +33,7 @@ def floats(value):
     return tf.constant(value, tf.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CORES)
 def test_every_core_keeps_the_contract(name):
     with seeded(0):
@@ -197,6 +198,7 @@ def test_a_dnc_state_with_random_contents_packs_and_unpacks_exactly(batch):
     tf.nest.map_structure(np.testing.assert_array_equal, state, back)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_default_dnc_trains_on_one_element_spaces():
     one = Discrete(1)
@@ -261,6 +263,7 @@ def test_the_written_out_gradient_of_a_sequence_is_that_of_its_steps(kind):
         np.testing.assert_allclose(whole, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_attention_penalty_is_zero_when_even_and_frees_a_stuck_head():
     allowed, scores = tf.constant([[[False, True, True]]]), tf.Variable([[[[-1e30, 0.0, 0.0]]]])
     assert abs(sharpness(tf.nn.softmax(scores), allowed)) < 1e-6

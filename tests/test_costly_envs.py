@@ -65,6 +65,7 @@ def default(env, **settings):
     return tfrl.A2CConfig(env=env, seed=0, xla=False, train_batch_size=80, **settings)
 
 
+@pytest.mark.thorough_except("instance")
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["instance", "lambda", "wrapped", Once, Alone])
 def test_a_single_environment_trains_and_is_evaluated(kind):
@@ -121,6 +122,7 @@ gym.register("SleepyToy-v0", lambda: Toy({"obs": gym.spaces.Dict(a=gym.spaces.Di
 gym.register("Sleepy-v0", f"{__name__}:Ten", kwargs={"sleep": 0.001})
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_processes_change_no_result_and_end_with_the_run():
     def run(count):
@@ -140,6 +142,7 @@ def test_processes_change_no_result_and_end_with_the_run():
         os.kill((pids - {os.getpid()}).pop(), 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_only_a_slow_id_gets_the_idle_cores_and_their_faults_are_named(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 2)
@@ -168,6 +171,7 @@ def test_a_long_iteration_shows_progress_and_ends_at_stop_seconds(tmp_path, capl
     assert result["time_total_s"] >= 2 and tfrl.load_policy(tmp_path).act(0)[0] in (0, 1)
 
 
+@pytest.mark.slow
 def test_an_endless_evaluation_ends_at_stop_seconds(monkeypatch):
     monkeypatch.setattr("tfrl.training.run._OVERTIME_S", 1)
     endless = {"evaluation_env_config": {"length": 10**9, "sleep": 0.1}, "evaluation_interval": 1}
@@ -188,6 +192,7 @@ tfrl.bin.main.main()
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_signals_are_answered_inside_a_call_that_does_not_return(tmp_path):
     with start("-c", STUCK, cwd=tmp_path) as process:
@@ -199,6 +204,7 @@ def test_signals_are_answered_inside_a_call_that_does_not_return(tmp_path):
         assert process.wait(60) == 130
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_an_endless_task_shows_its_reward_and_is_evaluated(tmp_path):
     flags = f"--env={__name__}:Ten --set=env_config.length=.inf --set=xla=false --stop_steps=1"
@@ -261,6 +267,7 @@ def test_an_argument_that_would_change_its_type_must_be_given_again(value):
         stored(value).build()
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_compile_cache_may_have_a_space_in_its_path(tmp_path):
     cache = tmp_path / "my cache"

@@ -69,6 +69,7 @@ def test_the_critics_memory_runs_along_each_environment_across_batches():
         np.testing.assert_allclose(values[:-1, own].T.ravel(), expected[:, 0], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("separate", "moves"), [(True, False), (False, True)])
 def test_only_a_shared_value_trains_the_policys_layers(separate, moves):
     class ValueOnly(A2CLearner):
@@ -106,6 +107,7 @@ class Secret(Toy):
         return super().step(action)
 
 
+@pytest.mark.thorough_except("ppo")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "a3c", "impala"])
 def test_the_critic_alone_reads_its_keys(name):
@@ -120,6 +122,7 @@ def test_the_critic_alone_reads_its_keys(name):
     assert name != "ppo" or explained(ignore_keys=["note", "secret"]) < 0.2
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_run_with_both_kinds_of_keys_resumes_exports_and_evaluates(tmp_path):
     config = tiny(model="gru", env=Secret, ignore_keys="note", critic_keys=["secret"])

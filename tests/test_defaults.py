@@ -85,12 +85,13 @@ def test_a_given_setting_is_kept_and_the_rest_fit_it(settings, model, action):
 def test_the_shortcut_is_chosen_unless_a_stored_run_or_the_user_gives_the_head():
     def is_chosen(action, **model):
         config = tfrl.PPOConfig(model=tfrl.GRUConfig(**model))
-        return "model.shortcut" in defaults.choose(config, Task(BOX, action), None, False)
+        return "model.shortcut" in defaults.choose(config, Task(BOX, action), None, False, list)
 
     assert is_chosen(BOX) and not is_chosen(spaces.Discrete(2))
     assert not is_chosen(BOX, head_hidden=[]) and not is_chosen(BOX, shortcut=False)
 
 
+@pytest.mark.thorough
 def test_the_learning_rate_follows_the_divergence_unless_it_is_given():
     def rates(**settings):
         with tiny(**settings).build() as algo:
@@ -101,6 +102,7 @@ def test_the_learning_rate_follows_the_divergence_unless_it_is_given():
     assert rates(lr=0.01, lr_kl_target=100) == [0.01] * 3
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_run_says_and_stores_its_choices_and_an_extended_one_equals_an_unbroken_one(
     tmp_path, caplog
@@ -119,7 +121,7 @@ def test_a_run_says_and_stores_its_choices_and_an_extended_one_equals_an_unbroke
 def test_a_config_stored_by_the_first_release_has_none_of_the_later_behaviour():
     config = plain.from_plain(text.read(RELEASE / "run/config.yaml"))
     assert not (config.separate_critic or config.join_fragments or config.hold_noise)
-    assert defaults.choose(config, Task(BOX, BOX), 1, False) == {}
+    assert defaults.choose(config, Task(BOX, BOX), 1, False, list) == {}
 
 
 @pytest.mark.slow
@@ -144,6 +146,7 @@ def test_a_released_program_resumes_and_starts_from_a_released_run(tmp_path):
         assert all(np.array_equal(after[key], before[key]) for key in after if key in before)
 
 
+@pytest.mark.thorough
 def test_the_best_policy_is_kept_without_an_evaluation(tmp_path):
     class Peak(Toy):
         def reward(self, action):
@@ -181,6 +184,7 @@ def test_a_far_prize_is_found_where_every_action_costs_and_not_with_fresh_noise(
     assert score() > 80 and score(hold_noise=False) < 1
 
 
+@pytest.mark.thorough
 def test_a_resume_honours_a_given_rate_and_batch_and_spares_an_evaluated_best(tmp_path):
     config = tiny(env=Toy, lr_kl_target=1e-9, evaluation_interval=1, evaluation_episodes=1)
     tfrl.train(config, run_dir=tmp_path, stop_steps=40)
@@ -206,6 +210,7 @@ def test_a_subclass_keeps_its_own_defaults():
     assert chosen(cls=Mine).num_epochs == 2 and chosen(cls=Mine).lr_kl_target
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("truncate", "share"), [(False, 0.05), (True, 1)])
 def test_a_survival_task_with_nothing_left_to_learn_gets_small_steps(truncate, share):
     env = {"length": 3, "reward": 1.0, "truncate": truncate}

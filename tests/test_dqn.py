@@ -32,6 +32,7 @@ def q_values(algo, obs):
     return outputs.policy.q[0, :, 0] * algo.network.reward_scale(algo.config.gamma), outputs
 
 
+@pytest.mark.thorough_except("True")
 @pytest.mark.slow
 @pytest.mark.parametrize("plain", [False, True])
 def test_q_values_on_a_chain_are_the_known_ones(plain):
@@ -45,6 +46,7 @@ def test_q_values_on_a_chain_are_the_known_ones(plain):
     np.testing.assert_allclose(q, [[0.5, 0.81], [0.5, 0.9], [0.5, 1]], atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["mlp", "gru"])
 def test_td_errors_match_a_slow_oracle(model):
     """Double Q, n steps that stop at an episode's end, burn-in, and a mask on the successor."""
@@ -95,6 +97,7 @@ def test_the_dueling_mean_is_over_legal_actions():
     assert outputs.value == 11
 
 
+@pytest.mark.thorough_except("dqn")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "apex"])
 def test_a_checkpoint_between_target_updates_gives_the_same_td_errors(name, tmp_path, caplog):
@@ -133,6 +136,7 @@ def test_a_resume_without_replay_says_so_and_refills_before_it_learns(tmp_path, 
         assert "learner/loss" in algo.train() | algo.train()
 
 
+@pytest.mark.slow
 def test_apex_keeps_learning_between_its_bounds():
     config = tiny(
         "apex", training_intensity=4, min_training_intensity=3, timesteps_per_iteration=2000
@@ -154,6 +158,7 @@ def test_continuous_actions_are_refused_with_a_pointer_to_ppo():
         tiny("dqn", env="Pendulum-v1").build()
 
 
+@pytest.mark.slow
 def test_until_there_is_a_reward_every_action_is_tried():
     env = {"reward": 0.0, "action": spaces.Discrete(3)}
     with tiny("dqn", env=Toy, env_config=env, epsilon=0).build() as algo:
@@ -180,6 +185,7 @@ def test_the_burn_in_covers_all_that_attention_reaches():
         assert algo.config.burn_in_rows >= 24
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize(("reward", "epsilon"), [(0.0, 1.0), (1.0, 0.02)])
 def test_epsilon_is_shown_as_it_acts_and_a_search_that_ended_stays_so(reward, epsilon, tmp_path):

@@ -12,6 +12,7 @@ from tfrl.configs import plain, text
 EXAMPLES = [*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/popgym/*.yaml")]
 
 
+@pytest.mark.slow
 def test_the_custom_core_keeps_the_contract():
     assert tfrl.testing.check_core(Traces) is None
 
@@ -21,6 +22,7 @@ def test_each_example_config_is_valid(path):
     assert plain.from_plain(text.read(path)).env
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_customisations_from_python(tmp_path):
     model = {"name": Traces, "kwargs": {"units": 4}, "encoder": Fourier}

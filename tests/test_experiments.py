@@ -112,6 +112,7 @@ def test_tune_runs_on_ray_and_leaves_a_config_to_train_with(tmp_path):
     ) | {"seed": None}
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_seeds_outlive_a_failure_stop_together_and_resume_together(tmp_path):
     flags = "--env=CartPole-v1 --algo=a2c --set=compile=false --run_dir=b"
@@ -239,6 +240,7 @@ def test_a_symptom_is_found_only_where_it_is(check, settings, faulty, tmp_path):
         assert (finding and finding.code) == (check.__name__ if name == "faulty" else None)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "codes"), [("tfrl/StatelessCartPole-v0", ["needs_memory"]), ("CartPole-v1", [])]

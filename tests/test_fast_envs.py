@@ -20,6 +20,7 @@ NESTED = {
 }
 
 
+@pytest.mark.thorough_except("SyncVectorEnv")
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
 def test_a_vector_gives_what_single_environments_do(kind):
@@ -131,6 +132,7 @@ def test_a_graph_rollout_is_an_ordinary_fragment(env_config):
     assert sum(episode.reward for episode in episodes) == rows.reward[1:].sum()
 
 
+@pytest.mark.slow
 def test_a_graph_environment_follows_foreach_env_and_refuses_wrappers():
     with tiny("a2c", env=Homing, metrics_window=4, timesteps_per_iteration=50).build() as algo:
         assert algo.train()["episode_len_mean"] == 8

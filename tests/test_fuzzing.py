@@ -5,6 +5,7 @@ import pytest
 from tests.fuzzing import TARGETS, Control, is_refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_mutation_gives_a_right_result_or_a_tfrl_error(name, tmp_path):
     attempt = TARGETS[name](tmp_path)

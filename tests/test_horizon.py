@@ -66,6 +66,7 @@ def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):
         assert "learner/horizon/late" not in algo.train()
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_goes_by_the_better_way_of_playing(tmp_path):
     class Varied(Toy):
         def reward(self, action):

@@ -45,6 +45,7 @@ def drawn(monkeypatch):
     return titles
 
 
+@pytest.mark.slow
 def test_the_state_drawn_is_the_one_that_acted(tmp_path, drawn):
     obs = spaces.Dict(eye=spaces.Box(0, 1, (65,)), arm=spaces.Discrete(3, start=2))
     action = spaces.Tuple([spaces.Box(0, 5, (2,)), spaces.Discrete(3, start=-1)])
@@ -71,6 +72,7 @@ def test_the_state_drawn_is_the_one_that_acted(tmp_path, drawn):
     assert drawn == ["obs['arm']", "action[0]", "action[1]", "reward"]
 
 
+@pytest.mark.slow
 def test_attention_is_by_distance_within_the_episode_and_the_window(tmp_path, drawn):
     path = saved(tmp_path, SMALL["gtrxl"].replace(num_layers=2))
     maps = inspect(path, tmp_path / "a.png", seed=0)
@@ -128,3 +130,9 @@ def test_what_has_no_memory_to_draw_is_refused(tmp_path):
         with pytest.raises(tfrl.ConfigError, match=reason):
             inspect(source, tmp_path / "a.png")
     assert not (tmp_path / "a.png").exists()
+
+
+def test_an_lru_shows_each_head_with_how_fast_it_fades(tmp_path, drawn):
+    with tiny(model="lru", env=Toy, env_config={"length": 4}).build() as algo:
+        maps = tfrl.inspect(algo.save(tmp_path / "saved"), tmp_path / "out.png", env=Toy)
+    assert [each.title.split()[5] for each in maps] == ["32", "127", "504", "2,000"]

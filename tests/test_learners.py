@@ -25,6 +25,7 @@ def finite(algo):
     return all(np.isfinite(x).all() for x in algo.get_weights().values())
 
 
+@pytest.mark.thorough_except("pg-gru", "a3c-lstm", "impala-mlp", "dqn-gru")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model"),
@@ -41,6 +42,7 @@ def test_every_algorithm_and_every_core_trains_every_weight_under_xla(name, mode
     assert [name for name in before if np.array_equal(before[name], after[name])] == []
 
 
+@pytest.mark.thorough_except("ppo", "dqn")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ONLINE)
 def test_a_schedule_that_reaches_zero_stops_the_weights(name):
@@ -56,6 +58,7 @@ def test_a_schedule_that_reaches_zero_stops_the_weights(name):
     assert results[-1]["timesteps_total"] > results[-3]["timesteps_total"]
 
 
+@pytest.mark.thorough_except("True-10-ppo", "True-10-dqn", "False-1-ppo")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ppo", pytest.param("pg", marks=pytest.mark.thorough), "impala", "dqn"]
@@ -75,6 +78,7 @@ def test_truncation_bootstraps_and_termination_does_not(name, truncate, value):
     )
 
 
+@pytest.mark.thorough_except("uneven-mlp", "no real step-mlp")
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["mlp", pytest.param("gtrxl", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize(
@@ -113,6 +117,7 @@ def test_ppos_loss_by_hand():
     np.testing.assert_allclose(terms["loss"][0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_kl_penalty_adapts_and_clipping_bounds_the_step():
     with tiny(kl_coeff=0.2, kl_target=1e-9, lr=0.01).build() as algo:
         assert [algo.train()["learner/kl_coeff"] for _ in range(3)] == [0.2, 0.4, 0.8]
@@ -122,6 +127,7 @@ def test_the_kl_penalty_adapts_and_clipping_bounds_the_step():
         assert np.linalg.norm(optimizer.variables["momentum"]) == pytest.approx(0.1 * 0.5, rel=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_task_in_other_units_learns_alike():
     def run(gain, shift, **settings):
@@ -154,6 +160,7 @@ class Pulled(GRU):
         return super().call(inputs, is_first, state)
 
 
+@pytest.mark.thorough_except("ppo")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "a3c", "dqn"])
 def test_a_models_own_losses_are_added_and_logged(name):
@@ -182,6 +189,7 @@ class Poisoned(PPOLearner):
         return {"loss": super().loss(outputs, batch)["loss"] * np.nan, "kl": tf.constant(0.0)}
 
 
+@pytest.mark.slow
 def test_gradients_that_are_not_finite_are_skipped_counted_and_then_stop_training():
     with tiny(learner=Poisoned).build() as algo:
         assert algo.train()["learner/skipped_gradients"] == 16
@@ -191,6 +199,7 @@ def test_gradients_that_are_not_finite_are_skipped_counted_and_then_stop_trainin
         assert finite(algo)
 
 
+@pytest.mark.slow
 def test_a_reward_of_1e30_leaves_everything_finite():
     with tiny(env=Toy, env_config={"reward": 1e30}).build() as algo:
         results = [algo.train() for _ in range(3)]
@@ -198,6 +207,7 @@ def test_a_reward_of_1e30_leaves_everything_finite():
         assert all(np.isfinite(x.numpy()).all() for x in algo.learner.variables.values())
 
 
+@pytest.mark.slow
 def test_a3cs_two_halves_make_a2cs_update():
     shared = {"lr": 0.01, "separate_critic": False}  # A worker's critic lags a batch in its unit.
     with tiny("a2c", **shared).build() as whole, tiny("a3c", **shared).build() as halves:
@@ -214,6 +224,7 @@ def test_a3cs_two_halves_make_a2cs_update():
         assert not np.allclose(unroll(halves.network, fragment)[0].value, 0)
 
 
+@pytest.mark.slow
 def test_impalas_rate_and_thread():
     threads = set(threading.enumerate())
     algo = tiny("impala", lr=[[0, 0.05], [100_000, 1e-6]], num_epochs=2, minibatch_size=10).build()
@@ -229,6 +240,7 @@ def test_impalas_rate_and_thread():
         algo.train()
 
 
+@pytest.mark.slow
 def test_a_slow_learner_does_not_grow_the_queue_and_its_error_comes_out_of_train():
     with tiny("impala", env=Toy, learner_queue_size=2).build() as algo:
         update = algo.learner.update
@@ -242,6 +254,7 @@ def test_a_slow_learner_does_not_grow_the_queue_and_its_error_comes_out_of_train
                 algo.train()
 
 
+@pytest.mark.thorough
 def test_an_iteration_lasts_as_long_as_asked():
     with tiny("a2c", timesteps_per_iteration=300).build() as algo:
         assert 300 <= algo.train()["timesteps_total"] < 320
@@ -272,6 +285,7 @@ for name, model, xla in [("ppo", "gru", False), ("ppo", "mlp", True), ("dqn", "m
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_two_learners_make_one_learners_update(tmp_path):
     done = python("-c", TWO_DEVICES, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": "-1"})

@@ -16,6 +16,7 @@ def recall(name, model, steps):
     return tfrl.train(config, stop_return=0.8, stop_steps=steps)
 
 
+@pytest.mark.thorough_except("a2c-gtrxl", "impala-gtrxl")
 @pytest.mark.parametrize(
     ("name", "model"),
     [

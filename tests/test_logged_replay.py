@@ -43,6 +43,7 @@ def transitions(rows, actions):
     return found
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(0, 1)), min_size=1, max_size=8),
     st.integers(1, 5),
@@ -54,6 +55,7 @@ def test_streams_hold_every_logged_transition_and_no_other(episodes, count, leng
     assert set().union(*(transitions(rows, rows.action) for rows in rounds)) == expected
 
 
+@pytest.mark.slow
 def test_replay_gives_back_the_logged_transitions_with_the_actions_unscaled():
     data, expected = numbered([(7, 1), (1, 1), (12, 0), (1, 0), (30, 1)])
     env = {"obs": spaces.Box(900, 1000, (1,)), "action": ACTION}
@@ -88,6 +90,7 @@ def test_replay_grows_for_the_data_or_says_that_it_cannot():
         config.replace(replay_capacity=1000).build()
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_resume_without_replay_reads_the_data_again(tmp_path):
     with tiny("dqn", env=Match, data=mixed_matches(), replay_capacity=5000).build() as algo:

@@ -17,6 +17,7 @@ from tests.helpers import Toy, python, tiny, train_until_update
 slow = pytest.mark.slow
 
 
+@pytest.mark.thorough
 @slow
 @pytest.mark.parametrize(
     ("kills", "workers"), [(2, 0), pytest.param(1, 1, marks=pytest.mark.thorough)]
@@ -45,6 +46,8 @@ def is_finite(algo):
     return all(np.isfinite(np.array(x)).all() for x in arrays)
 
 
+@pytest.mark.thorough_except("ppo")
+@pytest.mark.slow
 @slow
 @pytest.mark.parametrize("name", ["ppo", "impala", "dqn"])
 def test_huge_numbers_are_learned_from(name):
@@ -72,6 +75,7 @@ def test_acting_traces_once():
     assert counts[1] == counts[-1] > 0
 
 
+@pytest.mark.slow
 @slow
 def test_building_and_stopping_leaves_no_thread_file_or_model():
     def cycle():

@@ -17,6 +17,7 @@ def config(**settings):
     return tiny("pg", env=Toy, compile=False, **settings)
 
 
+@pytest.mark.slow
 def test_evaluation_has_its_own_environment_and_leaves_training_alone():
     own = {"env_config": {"length": 2, "reward": 1.0}, "info_metrics": ["t"]}
     evaluation = {"evaluation_interval": 2, "evaluation_env_config": {"length": 7}}
@@ -43,7 +44,11 @@ def test_an_evaluation_environment_with_other_spaces_is_refused():
 
 def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, monkeypatch):
     scores = iter([1, 5, 2, 4, 6])
-    monkeypatch.setattr(evaluator.Evaluator, "run", lambda *_: [EpisodeStats(next(scores), 1, {})])
+
+    def run(*_, explore=False):
+        return [EpisodeStats(0 if explore else next(scores), 1, {})]
+
+    monkeypatch.setattr(evaluator.Evaluator, "run", run)
 
     def best_after(iteration):
         tfrl.train(

@@ -96,6 +96,7 @@ def test_a_gymnasium_environment_is_left_alone():
     assert made(lambda: env) is env
 
 
+@pytest.mark.slow
 def test_it_trains_and_evaluates():
     config = tfrl.PGConfig(
         env=Countdown, env_config={"length": 4}, train_batch_size=64, compile=False

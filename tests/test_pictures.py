@@ -225,6 +225,7 @@ class Spot(gym.Env):
         )
 
 
+@pytest.mark.thorough_except("7-True", "7-False")
 @pytest.mark.slow
 @pytest.mark.parametrize(("side", "is_shown"), [(7, True), (36, True), (7, False)])
 def test_ppo_learns_from_pictures_and_its_export_agrees(side, is_shown, tmp_path):

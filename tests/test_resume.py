@@ -40,6 +40,8 @@ def resumes_exactly(config, path, before=3, after=3):
     np.testing.assert_equal(*([x[key] for key in UNTIMED] for x in (result, expected)))
 
 
+@pytest.mark.thorough_except("idle envs", "replay")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model", "settings", "before"),
     [
@@ -188,6 +190,7 @@ def test_every_resume_continues_the_random_streams_in_new_episodes(tmp_path):
     assert not np.array_equal(fragment.action, expected.action) and drawn != number
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["pg", pytest.param("apex", marks=slow)])
 def test_a_run_of_four_workers_resumes_with_none_after_a_move(name, tmp_path, monkeypatch):
     # Four workers in this process. `benchmarks.faults moved` does the same on Ray.
@@ -201,6 +204,7 @@ def test_a_run_of_four_workers_resumes_with_none_after_a_move(name, tmp_path, mo
     assert last["training_iteration"] == 2 and not (tmp_path / "a").exists()
 
 
+@pytest.mark.thorough
 @slow
 def test_a_runs_policy_loads_without_ray_or_the_environments_module(tmp_path):
     with tiny(model="gru", env="tests.helpers:Toy").build() as algo:

@@ -62,6 +62,7 @@ def test_the_clock_counts_an_episodes_steps_across_fragments():
     np.testing.assert_array_equal(unroll(network, rows)[1][:, 1], steps[-1] + 1)
 
 
+@pytest.mark.slow
 def test_the_shortcut_reads_standardised_changes_within_an_episode():
     class Drift(Toy):
         """Each episode starts far from the last, and then moves by 0.01 or 0.03 a step."""
@@ -86,6 +87,8 @@ def test_the_shortcut_reads_standardised_changes_within_an_episode():
     np.testing.assert_allclose(np.abs(change[0][~first[0]]), 1, atol=0.15)
 
 
+@pytest.mark.thorough_except("4-20-4")
+@pytest.mark.slow
 @pytest.mark.parametrize(("envs", "rows", "columns"), [(4, 20, 4), (3, 33, 7), (8, 15, 3)])
 def test_a_batch_has_its_size_and_only_real_steps_are_counted(envs, rows, columns, caplog):
     config = tiny(
@@ -101,6 +104,8 @@ def test_a_batch_has_its_size_and_only_real_steps_are_counted(envs, rows, column
     assert caplog.text.count("rounded up to 35") == (rows == 33)
 
 
+@pytest.mark.thorough_except("gru-False")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "xla"),
     [
@@ -141,6 +146,7 @@ def test_the_learner_sees_what_the_actor_saw(model, xla):
         np.testing.assert_allclose(outputs.value[t], step.value[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_ppos_first_ratio_is_one_in_every_iteration():
     far = {"obs": spaces.Box(990, 1010, (2,))}
     config = tiny(model="gtrxl", env=Toy, env_config=far, num_epochs=1, minibatch_size=20, lr=0.02)
@@ -187,6 +193,7 @@ def test_bad_values_from_an_environment_are_named(config, message):
         tfrl.train(tiny(env=Broken, env_config={"length": 5, **config}), stop_steps=1)
 
 
+@pytest.mark.slow
 def test_an_environment_in_the_driver_is_retried_only_on_request(tmp_path):
     config = tiny("a2c", env=Faulty, env_config={"bad_indices": [0], "marker": tmp_path / "a"})
     with (

@@ -54,6 +54,7 @@ class Menu(Toy):
         return [0.0, 1.0, 9.0][action]
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize("truncate", [True, False])
 def test_the_soft_value_of_one_state_with_masked_choices(truncate):
@@ -85,6 +86,7 @@ def test_the_soft_value_of_one_state_with_a_continuous_action():
     assert result["learner/q"] == pytest.approx((1 + 0.5 * 2 * 0.684) / (1 - 0.5), abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "n_step"), [("mlp", 1), ("mlp", 3), ("gru", 3)])
 def test_td_errors_match_a_slow_oracle(model, n_step):
     settings = {"gamma": 0.7, "lr": 0, "n_step": n_step, "train_batch_size": 100, "tau": 1e-9}
@@ -152,6 +154,7 @@ def test_the_temperature_steers_the_entropy_and_the_unit_of_reward_changes_nothi
         assert large[key] == pytest.approx(small[key] * 1024**2, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_target_critics_move_a_share_tau_after_each_step():
     with tiny("sac", tau=0.25, lr=0.1, training_intensity=1).build() as algo:
         train_until_update(algo)
@@ -166,6 +169,7 @@ def test_the_target_critics_move_a_share_tau_after_each_step():
         np.testing.assert_allclose(after[name], 0.75 * before[name] + 0.25 * online[name], 0, 1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_critics_alone_read_their_keys():
     def explained(**keys):
@@ -183,6 +187,7 @@ def test_unbounded_actions_are_refused_with_the_reason():
         tiny("sac", env=Toy, env_config={"action": spaces.Box(0, np.inf, (1,))}).build()
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_cloned_policy_acts_the_same_and_waits_for_the_critics(tmp_path):
     data = log_of(Aim(), lambda seen, _: seen[-1], 100)

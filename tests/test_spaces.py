@@ -53,6 +53,7 @@ any_space = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(any_space)
 def test_a_space_survives_strict_json_and_its_tensor_names_are_distinct(space):
@@ -134,6 +135,7 @@ def test_other_spaces_are_refused_by_name():
         tiny(env=Toy, env_config={"obs": spaces.Dict(note=spaces.Text(4))}).build()
 
 
+@pytest.mark.thorough_except("shape0-1", "shape2-8")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "channels"),
@@ -179,6 +181,7 @@ class Masked(Toy):
         return super().step(action)
 
 
+@pytest.mark.thorough_except("ppo-mlp")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "model"),

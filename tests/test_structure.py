@@ -72,6 +72,7 @@ def test_only_the_pools_hosts_call_ray():
     assert {file.split("/")[0] for file in users("ray")} == {"actors", "compat"}
 
 
+@pytest.mark.slow
 def test_nothing_is_mocked_and_keras_is_used_by_its_public_names():
     assert users("unittest") | users("keras.src") | users("tensorflow.python") == set()
 

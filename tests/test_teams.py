@@ -37,6 +37,7 @@ def episodes(fragment, field=-1):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [True, False])
 def test_agents_that_leave_and_join_have_their_own_episodes_masks_and_memories(named):
     with tiny(model="gru", env=Shifts, env_config={"named": named}).build() as algo:
@@ -166,6 +167,7 @@ def test_a_rating_settles_at_the_odds_of_winning_and_the_pool_spans_the_run():
     assert [int(x[0]) for x in league.copies] == list(range(0, 400, 32))
 
 
+@pytest.mark.slow
 def test_rllibs_multi_agent_script_trains_acts_and_restores(tmp_path):
     config = rllib.PPOConfig().environment(lambda _: rllib.PettingZooEnv(Volley()))
     config.rollouts(num_rollout_workers=0).training(model={"fcnet_hiddens": [8]}, xla=False)

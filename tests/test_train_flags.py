@@ -7,7 +7,7 @@ import pytest
 from absl import flags
 
 import tfrl
-from tfrl.bin import common, train
+from tfrl.bin import common, settings, train
 from tfrl.configs import plain, text
 
 RLLIB = "run: PPO\nenv: CartPole-v1\nconfig: {num_rollout_workers: 0}\n"
@@ -17,6 +17,7 @@ RLLIB = "run: PPO\nenv: CartPole-v1\nconfig: {num_rollout_workers: 0}\n"
 def parse(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "old.yaml").write_text(RLLIB)
+    monkeypatch.setattr(train, "_point_to_diagnose", lambda runs: None)
     before = set(common.FLAGS)
     train.define_flags()
     flags.DEFINE_multi_string("import", [], "As every binary has.")
@@ -43,7 +44,7 @@ def parse(tmp_path, monkeypatch):
 )
 def test_sizes_of_an_rllib_file_follow_the_flags(parse, line, fragment):
     parse(f"--config=old.yaml {line}")
-    config, _ = train.config_from_flags()
+    config = plain.from_plain(settings.from_flags({})[0])
     assert (config.batch_rows, config.rollout_fragment_length) == (4000, fragment)
 
 

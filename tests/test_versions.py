@@ -26,6 +26,7 @@ def test_an_untried_tensorflow_gets_no_xla_flag_and_no_private_call(path, monkey
     assert os.environ["XLA_FLAGS"] == ""
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "command"),

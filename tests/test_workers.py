@@ -64,6 +64,7 @@ class TestOnTheUsersRay:
         assert ray.is_initialized(), "tfrl stopped a Ray that it did not start"
         ray.shutdown()
 
+    @pytest.mark.thorough
     @pytest.mark.parametrize(
         "name", ["a3c", "dqn", *(pytest.param(x, marks=thorough) for x in ("pg", "impala", "apex"))]
     )
@@ -77,12 +78,14 @@ class TestOnTheUsersRay:
             with pytest.raises(tfrl.WorkerError, match=r"Every worker has failed.*simulator broke"):
                 train_until(algo, lambda result: False)
 
+    @pytest.mark.thorough
     def test_workers_that_are_all_bad_from_the_start_raise(self):
         settings = {"ignore_worker_failures": True, "max_worker_retries": 1}
         config = faulty("impala", 1, settings, bad_indices=[1])
         with config.build() as algo, pytest.raises(tfrl.WorkerError, match="1 retries"):
             algo.train()
 
+    @pytest.mark.thorough
     def test_a_slow_simulator_is_waited_for_and_an_error_comes_with_its_traceback(self):
         sizes = {"rollout_fragment_length": 20, "train_batch_size": 20, "num_envs_per_worker": 1}
         config = faulty(
@@ -97,6 +100,7 @@ class TestOnTheUsersRay:
         assert str(caught.value).startswith("Worker 1 failed: RuntimeError: the simulator broke")
         assert 'helpers.py", line' in str(caught.value)
 
+    @pytest.mark.thorough
     def test_a_constructor_that_fails_is_retried_while_the_rest_train(self, caplog):
         config = faulty(
             "pg", 2, {"ignore_worker_failures": True}, bad_indices=[1], fault="constructor"
@@ -130,6 +134,7 @@ class TestOnTheUsersRay:
                 assert not set(seeds) & set(algo.foreach_env(lambda env: env.seeds[0]))
                 assert not psutil.pid_exists(pid)
 
+    @pytest.mark.thorough
     def test_a_lost_replay_shard_is_replaced_and_learning_goes_on(self):
         with tiny("apex", num_workers=1).build() as algo:
             train_until_update(algo)
@@ -138,6 +143,7 @@ class TestOnTheUsersRay:
             enough = algo.learner.state["trained_rows"] + 2000  # More than was in flight.
             train_until(algo, lambda r: r["learner/trained_rows"] > enough)
 
+    @pytest.mark.thorough
     def test_registrations_reach_the_workers_and_a_run_resumes_exactly(self, tmp_path, caplog):
         class Local(GRU):
             pass
@@ -223,6 +229,7 @@ def test_a_ray_that_could_not_be_kept_private_is_not_started(monkeypatch):
     assert not ray.is_initialized()
 
 
+@pytest.mark.thorough
 def test_a_cluster_sees_the_demand_grows_and_then_loses_a_node(monkeypatch):
     wait, added, deadline = RayHosts.wait, [], time.monotonic() + 120
 

@@ -72,6 +72,7 @@ def test_a_vector_environment_is_not_wrapped_in_part():
         made(lambda _: gym.make_vec("CartPole-v1", 2), [STACK])
 
 
+@pytest.mark.thorough
 def test_training_evaluation_recording_and_exports_all_have_the_wrappers(tmp_path):
     settings = {"env_config": {"max_episode_steps": 3}, "evaluation_interval": 1}
     config = tiny(env="CartPole-v1", wrappers=[STACK, Paid], evaluation_episodes=1, **settings)

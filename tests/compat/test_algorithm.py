@@ -109,6 +109,7 @@ def test_restored_weights_keep_the_activation_that_they_were_trained_with(tmp_pa
         assert new.tfrl.config.model.activation == "tanh"
 
 
+@pytest.mark.slow
 def test_callbacks_as_a_dict_of_functions():
     def end(info):
         info["episode"].custom_metrics["n"] = info["episode"].length
@@ -144,6 +145,7 @@ def test_actions_with_a_memory_are_the_policys_own():
             algo.compute_single_action(obs)
 
 
+@pytest.mark.slow
 def test_restoring_takes_the_weights_and_keeps_the_new_config(tmp_path):
     with build() as first, build(lr=0.5, seed=1) as second:
         first.train()
@@ -242,6 +244,7 @@ def test_rllibs_q_learning_cases_train_in_the_driver(name):
         assert algo.train()["timesteps_total"] >= config["timesteps_per_iteration"]
 
 
+@pytest.mark.slow
 def test_dqn_updates_once_for_each_step():
     config = {"learning_starts": 10, "timesteps_per_iteration": 20, "xla": False, "hiddens": None}
     config |= {"model": {"fcnet_hiddens": [4]}, "env_config": {"length": 100}}
@@ -294,6 +297,7 @@ def test_impalas_schedule_and_thread():
     assert not algo.learner_thread.is_alive()
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_ported_model_remembers():
     tfrl.testing.check_core(ported_model.MyRNN)
@@ -301,6 +305,7 @@ def test_the_ported_model_remembers():
         assert any(algo.train()["episode_reward_mean"] > 0.9 for _ in range(80))  # Chance: 0.25.
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_an_experiment_file_trains_and_the_run_shows_the_translation(tmp_path):
     (tmp_path / "old.yaml").write_text(

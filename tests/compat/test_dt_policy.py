@@ -82,6 +82,7 @@ def test_each_coefficient_scales_its_term(term):
     assert loss(ten, batch) / loss(one, batch) == pytest.approx(10)
 
 
+@pytest.mark.slow
 def test_input_dicts_act_as_tfrls_own_policy_does(tmp_path):
     random = np.random.default_rng(0)
     obs, actions = random.normal(size=(20, 3)), random.uniform(-2, 2, (20, 1))

@@ -34,6 +34,7 @@ def tune():
     assert "ray.rllib" not in sys.modules
 
 
+@pytest.mark.thorough
 def test_ppo_with_gtrxl_at_rllibs_settings(tune, tmp_path):
     from examples.rllib import ppo_gtrxl
 
@@ -49,6 +50,7 @@ def test_a2c_with_the_dnc_at_rllibs_settings(tune, tmp_path):
     assert result["learner/grad_norm"] > 0 and result["num_healthy_workers"] == 1
 
 
+@pytest.mark.thorough
 def test_a_search_stops_early_and_its_checkpoints_go_on(tune, tmp_path):
     config = rllib.PGConfig().environment("stateless").rollouts(num_envs_per_worker=10)
     config.training(lr=tune.grid_search([0.0, 0.01]), compile=False, model={"fcnet_hiddens": [4]})

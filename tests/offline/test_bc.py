@@ -70,6 +70,7 @@ def test_a_memory_is_cloned_across_fragments(model, low, high):
     assert (last["holdout_loss"] < min(first["holdout_loss"], 0.05)) == (model == "gru")
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_ppo_starts_from_a_clone_with_its_skill_and_its_values(tmp_path):
     data = log_of(Match(), lambda seen, _: int(seen[-1][0] > 0), 100)
@@ -83,6 +84,7 @@ def test_ppo_starts_from_a_clone_with_its_skill_and_its_values(tmp_path):
     assert result["learner/value"] == pytest.approx(np.mean(2 - 0.5 ** np.arange(6)), abs=0.15)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),

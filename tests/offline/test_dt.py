@@ -114,6 +114,7 @@ def act_through(policy, data, **options):
     return np.array(actions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "length"), [("box", 4), ("discrete", 4), ("box", 1)])
 def test_acting_equals_the_training_pass_even_past_the_horizon(kind, length):
     data = random_log(ACTIONS[kind])
@@ -139,6 +140,7 @@ def test_dropout_drops_its_share_and_differs_between_masks():
         assert ((first == 0) & (other == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
 
 
+@pytest.mark.slow
 def test_weight_decay_shrinks_dense_kernels_only_and_warm_up_scales_the_rate():
     settings = {"lr": 0.04, "warmup_updates": 4, "updates_per_iteration": 1}
     plain, decayed = (
@@ -161,6 +163,7 @@ def test_defaults_come_from_the_data_and_a_far_target_draws_a_warning(caplog):
     assert caplog.text.count("`target_return` 1000 is far outside") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resume", [False, True])
 def test_going_on_with_other_data_keeps_the_model_and_widens_its_ranges(resume, tmp_path):
     def log(length, reward, reach):
@@ -204,6 +207,7 @@ def test_settings_that_cannot_be_honoured_are_refused(settings, message):
         tfrl.DTConfig(**settings).build()
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_checkpoint_and_export_act_like_the_live_policy(tmp_path):
     data = random_log(ACTIONS["box"])

@@ -72,6 +72,7 @@ def test_a_client_acts_as_a_local_policy_does(server, exported, kind):
             remote.act(OBS, state)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "dt"])
 def test_clients_carry_nested_spaces_and_target_returns(start_server, exported, name):
@@ -131,6 +132,7 @@ def test_an_episode_stays_on_its_version(start_server, exported, tmp_path, kind)
             remote.act(OBS, state)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_new_version_under_load_loses_no_request(start_server, exported, tmp_path):
     old, new = exported("gtrxl"), exported("gtrxl", seed=1)
@@ -167,6 +169,7 @@ def test_a_new_version_under_load_loses_no_request(start_server, exported, tmp_p
         assert versions == sorted(versions)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @both
 def test_a_number_given_to_other_weights_is_noticed(exported, tmp_path, kind):
@@ -188,6 +191,7 @@ def test_a_number_given_to_other_weights_is_noticed(exported, tmp_path, kind):
                 client.act(OBS, state)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @both
 def test_an_episode_outlives_a_restart_of_the_server(exported, kind):

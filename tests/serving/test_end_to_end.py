@@ -48,6 +48,7 @@ def addresses(exported):
             server.kill()
 
 
+@pytest.mark.thorough
 @slow
 def test_evaluate_takes_addresses(addresses, exported):
     expected = tfrl.evaluate(exported("gtrxl").policy, 3, seed=1)
@@ -56,6 +57,7 @@ def test_evaluate_takes_addresses(addresses, exported):
         assert json.loads(output(sys.executable, "-m", "tfrl", "evaluate", *flags)) == expected
 
 
+@pytest.mark.thorough
 @slow
 def test_clients_and_edge_runtimes_do_not_import_tensorflow(addresses, exported):
     paths = [exported("gtrxl", format).path for format in ("litert", "onnx")]
@@ -78,6 +80,7 @@ def test_the_curl_example_takes_two_steps(addresses, exported):
     assert output("bash", EXAMPLES / "two_steps.sh", addresses[0]) == f"{first}\n{second}\n"
 
 
+@pytest.mark.thorough
 @slow
 def test_training_exports_as_it_goes(tmp_path):
     config = tfrl.PPOConfig(env="CartPole-v1", seed=0, xla=False, min_iter_time_s=0)

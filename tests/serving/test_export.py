@@ -43,6 +43,7 @@ def assert_same(found, expected):
         np.testing.assert_allclose(found[name], x, atol=2e-4, rtol=1e-4, equal_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "format"), EXPORTS)
 def test_an_export_plays_episodes_as_the_live_policy_does(exported, name, format):
     export = exported(name, format)
@@ -109,6 +110,7 @@ def test_the_graph_refuses_every_wrong_shape(exported, name):
                     export.policy.run(signature, good | {key: value})
 
 
+@pytest.mark.thorough
 @slow
 @pytest.mark.parametrize("format", ["litert", "onnx"])
 def test_edge_runtimes_refuse_a_wrong_width_and_uneven_rows(exported, format):
@@ -119,6 +121,7 @@ def test_edge_runtimes_refuse_a_wrong_width_and_uneven_rows(exported, format):
             policy.run("serving_default", good | {key: np.zeros(shape, good[key].dtype)})
 
 
+@pytest.mark.thorough
 @slow
 def test_the_check_runs_the_live_policy_on_the_cpu(exported, tmp_path, monkeypatch):
     export = exported("mlp")
@@ -134,6 +137,7 @@ def test_the_check_runs_the_live_policy_on_the_cpu(exported, tmp_path, monkeypat
     assert export_network(export.network, export.config, tmp_path) == tmp_path / "1"
 
 
+@pytest.mark.thorough
 @slow
 def test_an_export_leaves_the_optimizer_out(tmp_path):
     config = tfrl.A2CConfig(env="CartPole-v1", seed=0, xla=False, min_iter_time_s=0)
@@ -158,6 +162,7 @@ def test_tensorflow_alone_loads_an_export_and_learns_its_contract(exported):
     assert {key: x.shape for key, x in outputs.items()} == {"action": [3], "next_state": [3, size]}
 
 
+@pytest.mark.slow
 def test_sample_follows_the_distribution_and_depends_only_on_its_inputs(exported):
     export, rng = exported("gtrxl"), np.random.default_rng(0)
     one = probes.first_step(export.policy.description, "sample", 1, rng)
@@ -250,6 +255,8 @@ class Odd(keras.layers.Layer):
         return inputs, state
 
 
+@pytest.mark.thorough_except("python-PyFunc", "drifts-`next_state` of `serving_default` differs")
+@pytest.mark.slow
 @slow
 @pytest.mark.parametrize(
     ("flaw", "message"),
@@ -286,6 +293,7 @@ class Varied(Odd):
         return inputs, tf.reduce_mean(tf.nn.max_pool2d(image, 2, 1, "VALID"), [1, 2])
 
 
+@pytest.mark.thorough
 @slow
 def test_ordinary_operations_are_exported(tmp_path):
     model = CustomConfig(name=Varied, kwargs={"flaw": None}, hidden=[], use_prev_action=False)

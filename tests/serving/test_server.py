@@ -74,6 +74,7 @@ def predict(channel, inputs, spec=None, **more):
     return prediction_service_pb2_grpc.PredictionServiceStub(channel).Predict(request, 10)
 
 
+@pytest.mark.slow
 def test_rest_predicts_in_rows_and_columns(server, step):
     inputs, outputs = step
     url = f"{server.rest_address}:predict"
@@ -275,6 +276,7 @@ def test_what_cannot_be_served_is_refused_at_the_start(server, exported, tmp_pat
             pass
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_half_copied_version_waits_and_a_deleted_one_goes(exported, tmp_path):
     source = exported("gtrxl").path

@@ -41,6 +41,7 @@ def write_requests(path, requests):
     return path
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", models.NAMES)
 def test_it_answers_as_the_live_policy_does_and_warms_up(replay, exported, tmp_path, name):
     export, requests, expected = exported(name), [], []

@@ -71,7 +71,8 @@ class LRU(keras.layers.Layer):
     def inspect(self, inputs: tf.Tensor, is_first: tf.Tensor, state: LRUState) -> tuple[Any, Any]:
         _, state = self(inputs, is_first, state)
         squares = tf.add_n(tf.split(tf.reduce_mean(tf.square(state.matrices), 2), 2, -1))
-        horizons = np.exp(-self.log_rate.value)
+        with tf.init_scope():  # A title is fixed while the graph is traced.
+            horizons = np.exp(-self.log_rate.numpy())
         title = "Head {}, which fades in {:,.0f} steps: the size of each row"
         return state, {
             ("cells", title.format(i + 1, horizons[i])): tf.sqrt(squares[:, i])
