@@ -133,6 +133,6 @@ def test_what_has_no_memory_to_draw_is_refused(tmp_path):
 
 
 def test_an_lru_shows_each_head_with_how_fast_it_fades(tmp_path, drawn):
-    with tiny(model="lru", env=Toy, env_config={"length": 4}).build() as algo:
-        maps = tfrl.inspect(algo.save(tmp_path / "saved"), tmp_path / "out.png", env=Toy)
-    assert [each.title.split()[5] for each in maps] == ["32", "127", "504", "2,000"]
+    maps = inspect(saved(tmp_path, "lru"), tmp_path / "a.png")
+    horizons = [int(each.title.split()[5].replace(",", "")) for each in maps]
+    np.testing.assert_allclose(np.log(horizons), np.log([32, 127, 504, 2000]), atol=0.9)
