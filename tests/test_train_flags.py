@@ -76,7 +76,7 @@ def test_a_resume_keeps_the_limits_unless_any_is_given(parse, monkeypatch, line,
     Path("limits.yaml").write_text("stop_steps: 90\nstop_seconds: 5")
     parse(f"--run_dir=. --resume {line}")
     assert train.main() == 0
-    assert (seen["stop_return"], seen["stop_steps"], seen["stop_seconds"]) == limits
+    assert tuple(map(seen.get, ("stop_return", "stop_steps", "stop_seconds"))) == limits
 
 
 @pytest.mark.parametrize(
