@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 
 class Buildable:
     def build(self: Config) -> "Algorithm":  # type: ignore[misc]
-        """Makes the model, the workers and the learner. Use it in a `with` block."""
+        """Creates the model, the workers and the learner.
+
+        Returns:
+          The algorithm. Use it in a `with` block.
+
+        Raises:
+          ConfigError: The settings do not fit the environment or the machine, or `tracking` is
+            set, which needs `tfrl.train`.
+        """
         if self.tracking:
             raise ConfigError(
                 "`tracking` needs a run's directory: use `tfrl.train` with a `run_dir`."

@@ -20,11 +20,19 @@ class ContractError(Error, AssertionError):
 
 
 def check_core(core: Any, *, input_size: int = 5, atol: float = 1e-4) -> None:
-    """Raises an `AssertionError` that names the first rule that `core` breaks.
+    """Checks that a core of your own will work in training and in exports.
 
-    `core` is a Keras layer, or a class or function that makes one without arguments. The rules: its
-    state packs to one vector and back; rows are independent; `is_first` forgets; a sequence equals
-    its steps one by one; every weight gets a finite gradient; it compiles with XLA; it exports.
+    The rules are that its state packs into one vector and back, the sequences of a batch are
+    independent, `is_first` clears the state, a sequence equals its steps run one by one, every
+    weight gets a finite gradient, it compiles with XLA, and it exports.
+
+    Args:
+      core: A Keras layer, or a class or function that creates one without arguments.
+      input_size: The number of input features to test with.
+      atol: The largest difference at which two outputs count as equal.
+
+    Raises:
+      AssertionError: The core breaks a rule. The message names the first one.
     """
     require_keras()
     is_made = isinstance(core, keras.layers.Layer) or hasattr(core, "initial_state")

@@ -42,21 +42,29 @@ def evaluate(
     max_steps: int = 100_000,
     video: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Plays `episodes` episodes, and gives their returns with summary figures.
+    """Plays episodes with a policy, and returns its scores.
 
     Args:
-      policy: A policy, or whatever `load_policy` takes. A run's environment and classes are
-        imported, so trust it like a script. Or a controller: a function from an observation to
-        an action, or its `module:callable`.
-      episodes: How many to play.
-      env: Another environment than the one that it was trained in.
-      env_config: Settings to change in its own environment, or all those of another.
-      wrappers: Others than those that it was trained with, which apply in another `env` too.
+      policy: A policy, anything that `load_policy` accepts, or a controller: a function from an
+        observation to an action, or its `module:callable`. A run's environment and classes are
+        imported, so trust it like a script.
+      episodes: The number of episodes to play.
+      env: The environment. By default, it is the one used in training.
+      env_config: Changes to the training environment's arguments, or all the arguments of `env`.
+      wrappers: Replaces the wrappers used in training, which otherwise apply to `env` too.
       seed: Episode `i` is reset with `seed + i`.
       explore: Samples actions instead of acting greedily.
-      target_return: What a Decision Transformer is asked for.
-      max_steps: Cuts off an episode that would not end.
+      target_return: The return to ask a Decision Transformer for.
+      max_steps: Cuts off an episode after this many steps.
       video: A `.gif` or `.mp4` file to record the episodes in.
+
+    Returns:
+      A dict with `episodes`, `episode_reward_mean`, `episode_reward_std`, `episode_len_mean` and
+        the list `returns`. With several agents, it also has `agent_reward_mean/<agent>`.
+
+    Raises:
+      ConfigError: An argument is invalid, or the environment is unknown or has other spaces.
+      CheckpointError: The policy cannot be loaded.
     """
     require_at_least(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed or 0, 0))
     video = None if video is None else check_path(Path(video).expanduser())
@@ -98,7 +106,7 @@ def open_policy(
     if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
         config = trusted_config(saved := checkpoint.read(source))
         if saved.state.get("is_sampled"):
-            _log.info("In its evaluation, this policy did better when sampling, as --explore does.")
+            _log.info("In its evaluation, this policy did better when sampling. Try --explore.")
         own = config.env, config.env_config
         wrappers = config.wrappers if wrappers is None else wrappers
         if env is not None:

@@ -51,10 +51,10 @@ def no_reward(run: Run, config: Any, progress: Progress) -> Finding | None:
     bonus = "--set=exploration_bonus=true, " * (not getattr(config, "exploration_bonus", True))
     return Finding(
         "no_reward",
-        f"Each of {steps:,.0f} steps paid {each[0]:g}{ending}, so no action has looked better "
-        "than another.",
-        f"Check that the environment pays at all. Then try {bonus}a reward for getting closer, or "
-        "an easier version of the task and --init_from.",
+        f"All {steps:,.0f} steps had a reward of {each[0]:g}{ending}, so no action has looked "
+        "better than another.",
+        f"Check that the environment ever gives a reward. Then try {bonus}a reward for getting "
+        "closer, or an easier version of the task and --init_from.",
     )
 
 

@@ -14,19 +14,19 @@ from typing import Any
 
 
 class Error(Exception):
-    """Base of every error that tfrl raises on purpose."""
+    """The base class of the errors that tfrl raises."""
 
 
 class ConfigError(Error, ValueError):
-    """A setting or an argument cannot be honoured."""
+    """A setting or an argument is invalid."""
 
 
 class DataError(Error, ValueError):
-    """An observation, action, reward or data file is not what it should be."""
+    """An observation, action, reward or data file is invalid."""
 
 
 class WorkerError(Error):
-    """An environment raised, or workers failed and could not be replaced."""
+    """An environment raised an exception, or workers failed and could not be replaced."""
 
 
 class CheckpointError(Error):

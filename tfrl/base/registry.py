@@ -17,7 +17,15 @@ MODELS: dict[str, type] = {}
 
 
 def register_env(name: str, fn: Callable[..., Any]) -> None:
-    """Makes `env=name` mean `fn(context)`, in the driver and on workers."""
+    """Registers an environment, so that `env=name` works in this process and on workers.
+
+    Args:
+      name: The name to register.
+      fn: A function that takes an `EnvContext` and returns a new environment.
+
+    Raises:
+      ConfigError: The name is invalid, or `fn` is not callable.
+    """
     _check_name(name)
     if not callable(fn):
         raise ConfigError(f"register_env needs a callable that makes the environment, not {fn!r}.")
@@ -25,7 +33,15 @@ def register_env(name: str, fn: Callable[..., Any]) -> None:
 
 
 def register_model(name: str, cls: type) -> None:
-    """Makes `name` mean a core or an encoder, in the driver and on workers."""
+    """Registers a core or an encoder under a name, in this process and on workers.
+
+    Args:
+      name: The name to use as `model` or `model.encoder`.
+      cls: The class of a Keras layer.
+
+    Raises:
+      ConfigError: The name is invalid or reserved for a built-in model, or `cls` is not a class.
+    """
     _check_name(name)
     if name in BUILT_IN_MODELS.keys() - NEWER_MODELS:
         raise ConfigError(f"{name!r} is a built-in model; register yours under another name.")

@@ -17,7 +17,7 @@ from tfrl.bin.common import FLAGS
 def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run, a checkpoint, an export, or module:callable.")
     flags.DEFINE_string("out", None, "A new folder for the data set.")
-    flags.DEFINE_integer("episodes", 100, "How many to record.")
+    flags.DEFINE_integer("episodes", 100, "The number of episodes to record.")
     common.define_play_flags()
 
 

@@ -35,7 +35,9 @@ def run_binary(
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     before = set(FLAGS)
     define_flags()
-    flags.DEFINE_multi_string("import", [], "A module to import first, for its registrations.")
+    flags.DEFINE_multi_string(
+        "import", [], "A module to import first, to register your own classes."
+    )
     own = [name for name in FLAGS if name not in before]
 
     def parse(argv: list[str]) -> list[str]:
@@ -73,9 +75,9 @@ def run_binary(
 
 def define_play_flags() -> None:
     """For binaries that play episodes; `play_options` reads them."""
-    flags.DEFINE_string("env", None, "Another environment than the one that it was trained in.")
-    define_set_flag("env_config.key=value or wrappers=[...] changes the environment.")
-    flags.DEFINE_integer("seed", None, "Makes the episodes repeatable.")
+    flags.DEFINE_string("env", None, "The environment. By default, the one used in training.")
+    define_set_flag("Changes the environment, as env_config.key=value or wrappers=[...].")
+    flags.DEFINE_integer("seed", None, "The random seed, for reproducible episodes.")
     flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
     flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
 
@@ -86,7 +88,7 @@ def play_options() -> dict[str, Any]:
 
 
 def define_set_flag(summary: str) -> None:
-    flags.DEFINE_multi_string("set", [], f"key=value, with dotted keys and YAML values: {summary}")
+    flags.DEFINE_multi_string("set", [], f"{summary} Values are YAML. May be repeated.")
 
 
 def required(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Compares runs: the settings that differ, the final score over seeds, and what it took.
+"""Compares the final scores of runs, and shows their steps, time and the settings that differ.
 
   tfrl compare runs/a runs/b
   tfrl compare runs --metric=evaluation/episode_reward_mean --json
@@ -25,7 +25,9 @@ _ALL_PAIRS = 5  # With more groups than this, each is tested against the best al
 
 
 def define_flags() -> None:
-    flags.DEFINE_string("metric", "episode_reward_mean", "The key whose last value is the score.")
+    flags.DEFINE_string(
+        "metric", "episode_reward_mean", "The metric to compare, at its last value."
+    )
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
 
 
@@ -55,7 +57,9 @@ def main(paths: list[str]) -> None:
     console.print(table) if console.is_terminal else Console(width=200).print(table)
     for a, b in alike:
         why = (
-            "one run says nothing of the spread" if 1 in (a.runs, b.runs) else "the gap may be luck"
+            "one run gives no estimate of the variance"
+            if 1 in (a.runs, b.runs)
+            else "the gap may be luck"
         )
         print(f"These seeds cannot tell {a.name} and {b.name} apart: {why}. Add seeds.")
 

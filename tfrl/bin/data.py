@@ -1,4 +1,4 @@
-"""Says what an offline data set holds. It takes files, folders and globs.
+"""Summarises an offline data set. It takes files, folders and globs.
 
 tfrl data data/demo
 tfrl data 'logs/*.csv' --json
@@ -16,8 +16,8 @@ from tfrl.datasets.episodes import Episodes
 
 
 def define_flags() -> None:
-    flags.DEFINE_integer("episode_length", None, "Cuts a log with no ends into episodes this long.")
-    flags.DEFINE_list("ignore_keys", [], "Keys of a Dict observation to leave out, with commas.")
+    flags.DEFINE_integer("episode_length", None, "Splits the log into episodes of this many steps.")
+    flags.DEFINE_list("ignore_keys", [], "Comma-separated keys to drop from a Dict observation.")
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
 
 

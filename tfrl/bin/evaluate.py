@@ -15,8 +15,8 @@ from tfrl.bin.common import FLAGS
 
 def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run, a checkpoint, an export or a server's address.")
-    flags.DEFINE_integer("episodes", 100, "How many to play.")
-    flags.DEFINE_integer("max_steps", 100_000, "Cuts off an episode that would not end.")
+    flags.DEFINE_integer("episodes", 100, "The number of episodes to play.")
+    flags.DEFINE_integer("max_steps", 100_000, "Cuts off an episode after this many steps.")
     common.define_play_flags()
     flags.DEFINE_string("video", None, "Records the episodes in this .gif or .mp4 file.")
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
@@ -36,7 +36,7 @@ def main() -> None:
     else:
         print(
             f"Mean return {scores['episode_reward_mean']:.4g} over {scores['episodes']} episodes "
-            f"(deviation {scores['episode_reward_std']:.3g}, lowest {min(scores['returns']):.4g}, "
+            f"(std {scores['episode_reward_std']:.3g}, lowest {min(scores['returns']):.4g}, "
             f"highest {max(scores['returns']):.4g}); mean length {scores['episode_len_mean']:.4g}."
         )
         for key in (key for key in scores if key.startswith("agent_reward_mean/")):

@@ -12,7 +12,7 @@ from tfrl.bin import common
 
 def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run directory or a checkpoint.")
-    flags.DEFINE_string("export_dir", None, "The directory that holds the versions.")
+    flags.DEFINE_string("export_dir", None, "The directory to add the new version to.")
     flags.DEFINE_string("format", "saved_model", "saved_model (for TF Serving), litert or onnx.")
 
 

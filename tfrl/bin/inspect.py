@@ -15,8 +15,12 @@ from tfrl.bin.common import FLAGS
 
 def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run directory or a checkpoint.")
-    flags.DEFINE_string("out", "memory.png", f"The picture: {', '.join(figures.FORMATS)}.")
-    flags.DEFINE_integer("max_steps", inspection.MAX_STEPS, "Where the episode is cut off.")
+    flags.DEFINE_string(
+        "out", "memory.png", f"The image file to write: {', '.join(figures.FORMATS)}."
+    )
+    flags.DEFINE_integer(
+        "max_steps", inspection.MAX_STEPS, "Cuts off the episode after this many steps."
+    )
     common.define_play_flags()
 
 

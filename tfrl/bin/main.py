@@ -9,15 +9,15 @@ from tfrl.base.errors import suggest
 COMMANDS = {
     "train": "Train an agent",
     "evaluate": "Play episodes with a policy and report its score",
-    "export": "Write a policy for serving",
+    "export": "Export a policy for serving",
     "serve": "Serve an export over REST and gRPC",
     "tune": "Search for better settings",
     "compare": "Compare the scores of runs, over their seeds",
-    "diagnose": "Say why a run does not learn",
+    "diagnose": "Find out why a run does not learn",
     "plot": "Draw the learning curves of runs",
     "inspect": "Draw what a policy remembers over an episode",
     "collect": "Record episodes as an offline data set",
-    "data": "Say what an offline data set holds",
+    "data": "Summarise an offline data set",
 }
 
 

@@ -15,13 +15,15 @@ from tfrl.bin.common import FLAGS
 
 
 def define_flags() -> None:
-    flags.DEFINE_string("out", "curves.png", f"The picture: {', '.join(figures.FORMATS)}.")
-    flags.DEFINE_multi_string(
-        "metric", [], "Keys of metrics.jsonl, a panel for each; by default episode_reward_mean."
+    flags.DEFINE_string(
+        "out", "curves.png", f"The image file to write: {', '.join(figures.FORMATS)}."
     )
-    flags.DEFINE_string("x", "timesteps_total", "The key along the bottom, such as time_total_s.")
     flags.DEFINE_multi_string(
-        "group_by", [], "Settings, such as lr or model.memory: one curve for each of their values."
+        "metric", [], "The metrics to plot, each in its own panel. Default: episode_reward_mean."
+    )
+    flags.DEFINE_string("x", "timesteps_total", "The metric on the x-axis, such as time_total_s.")
+    flags.DEFINE_multi_string(
+        "group_by", [], "Draws one curve for each value of these settings, such as lr or model."
     )
 
 

@@ -20,18 +20,20 @@ from tfrl.bin.common import FLAGS
 from tfrl.serving.server.host import Host
 
 _OPTIONS: dict[str, tuple[Any, str]] = {  # Of `Host`, which has their defaults.
-    "host": (flags.DEFINE_string, "Where to listen; 0.0.0.0 lets in other machines."),
+    "host": (flags.DEFINE_string, "The address to listen on. 0.0.0.0 accepts other machines."),
     "rest_api_port": (flags.DEFINE_integer, "The port for REST; 0 takes a free one."),
     "port": (flags.DEFINE_integer, "The port for gRPC; 0 takes a free one."),
     "num_versions": (flags.DEFINE_integer, "How many of the newest versions stay loaded."),
-    "max_request_mb": (flags.DEFINE_float, "Larger requests are refused."),
+    "max_request_mb": (flags.DEFINE_float, "The largest request to accept, in megabytes."),
 }
 _PARAMETERS = inspect.signature(Host).parameters
 
 
 def define_flags() -> None:
-    flags.DEFINE_string("export_dir", None, "The directory that holds the versions.")
-    flags.DEFINE_string("model_name", None, "Its name in addresses; by default the directory's.")
+    flags.DEFINE_string("export_dir", None, "The export directory, which holds numbered versions.")
+    flags.DEFINE_string(
+        "model_name", None, "The model's name in URLs. Default: the directory's name."
+    )
     for name, (define, meaning) in _OPTIONS.items():
         define(name, _PARAMETERS[name].default, meaning)
 

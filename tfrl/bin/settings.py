@@ -25,23 +25,29 @@ _LIMITS = {
 
 
 def define_flags() -> None:
-    flags.DEFINE_string("algo", None, f"One of {', '.join(plain.CONFIGS)}; by default ppo.")
+    flags.DEFINE_string("algo", None, f"The algorithm: {', '.join(plain.CONFIGS)}. Default: ppo.")
     flags.DEFINE_string(
-        "env", None, "A Gymnasium id, module:id, module:callable or a PettingZoo module."
+        "env",
+        None,
+        "The environment: a Gymnasium id, module:id, module:callable or PettingZoo module.",
     )
     flags.DEFINE_string(
         "data", None, "Logged episodes for dt, bc, dqn or sac: a file, folder or glob."
     )
     flags.DEFINE_string(
-        "model", None, f"One of {', '.join(MODELS)}, or module:Class; by default mlp."
+        "model", None, f"The network: {', '.join(MODELS)}, or module:Class. Default: mlp."
     )
-    flags.DEFINE_integer("num_workers", None, "Ray actors that sample; with 0, the driver does.")
-    flags.DEFINE_integer("seed", None, "Makes a synchronous run repeatable.")
-    flags.DEFINE_string("config", None, "A YAML file of settings: a run's config.yaml, or RLlib's.")
-    common.define_set_flag("changes any setting. May be repeated.")
+    flags.DEFINE_integer(
+        "num_workers", None, "The number of Ray actors that collect rollouts. 0 does not use Ray."
+    )
+    flags.DEFINE_integer("seed", None, "The random seed. It makes a synchronous run reproducible.")
+    flags.DEFINE_string(
+        "config", None, "A YAML file of settings, such as a run's config.yaml or an RLlib config."
+    )
+    common.define_set_flag("Changes any setting, as in --set=model.memory=64.")
     flags.DEFINE_float("stop_return", None, "Stops at this mean return of the last 100 episodes.")
-    flags.DEFINE_float("stop_steps", None, "Stops at this many steps in all.")
-    flags.DEFINE_float("stop_seconds", None, "Stops at this much training time in all.")
+    flags.DEFINE_float("stop_steps", None, "Stops at this total number of time steps.")
+    flags.DEFINE_float("stop_seconds", None, "Stops at this total training time, in seconds.")
 
 
 def from_flags(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -5,9 +5,9 @@
   tfrl train --config=my.yaml --seeds=1,2,3 --stop_steps=1e6 --run_dir=runs/b
   tfrl train --run_dir=runs/a --resume --stop_steps=2000000
 
-Settings come from the defaults, then --config, then named flags, then --set; --helpfull lists them.
-Training ends at the first limit, or on Ctrl-C. The exit status is 3 if --stop_return was missed.
---resume keeps the run's limits, unless any is given.
+Named flags override --config, and --set overrides both. --helpfull lists every setting.
+Training ends at the first --stop_* limit, or on Ctrl-C. The exit status is 3 if --stop_return was
+not reached. --resume keeps the run's limits, unless you give new ones.
 """
 
 import re
@@ -36,15 +36,19 @@ from tfrl.training.run import Limits, stored_config, stored_limits
 
 def define_flags() -> None:
     settings.define_flags()
-    flags.DEFINE_list("seeds", None, "Such as 1,2,3: a run for each, in seed-1 and so on.")
+    flags.DEFINE_list("seeds", None, "Trains one run for each seed, as in --seeds=1,2,3.")
     flags.DEFINE_string(
-        "run_dir", None, "Gets the config, metrics and checkpoints; by default a new one in runs/."
+        "run_dir",
+        None,
+        "Where to save the config, metrics and checkpoints. Default: a new folder in runs/.",
     )
-    flags.DEFINE_string("export_dir", None, "Gets a SavedModel at the end, as its next version.")
-    flags.DEFINE_float("export_every_s", None, "Also exports this often while training.")
+    flags.DEFINE_string("export_dir", None, "Exports the final policy here, as a SavedModel.")
+    flags.DEFINE_float(
+        "export_every_s", None, "Also exports during training, this many seconds apart."
+    )
     flags.DEFINE_bool("resume", False, "Continues the run in --run_dir, or starts it if it is new.")
     flags.DEFINE_string(
-        "init_from", None, "A run or checkpoint whose weights a new run starts from."
+        "init_from", None, "Starts a new run from the weights of this run or checkpoint."
     )
 
 
@@ -87,7 +91,7 @@ def main() -> int:
 
 def _point_to_diagnose(run_dirs: list[str | Path]) -> None:
     for run in (run for run in curves.read_runs(run_dirs) if progress_of(run).is_stalled):
-        print(f"The return has not improved. For why: tfrl diagnose {shlex.quote(str(run.path))}")
+        print(f"The return has not improved. See why: tfrl diagnose {shlex.quote(str(run.path))}")
         break
 
 
@@ -100,7 +104,9 @@ def _train_seeds() -> int:
     config, limits = plain.from_plain(values), limits or stored.get("limits", {})
     settings.check(config)
     if not limits and len(numbers) > 1:
-        raise ConfigError("Seeds take turns at the cores, so give a limit, such as --stop_steps.")
+        raise ConfigError(
+            "With --seeds, give a limit such as --stop_steps, so that every seed gets to run."
+        )
     directory, each = Path(FLAGS.run_dir or _new_run_dir(config)).expanduser(), []
     init_from = FLAGS.init_from or stored.get("init_from")
     for number in numbers:

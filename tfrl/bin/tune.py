@@ -5,7 +5,7 @@
   tfrl tune --run_dir=runs/search --resume
 
 The first trial is your own config. The best three are trained again on three fresh seeds, and that
-is the score reported. The limits are those of one trial.
+is the score reported. The --stop_* limits apply to each trial.
 """
 
 import secrets
@@ -25,14 +25,14 @@ from tfrl.experiments import search, search_space
 
 def define_flags() -> None:
     settings.define_flags()
-    flags.DEFINE_integer("trials", None, "How many settings to try; by default 20.", 1, 10_000)
+    flags.DEFINE_integer("trials", None, "The number of trials. Default: 20.", 1, 10_000)
     flags.DEFINE_multi_string(
         "search",
         [],
-        "KEY= and then log:LOW:HIGH, linear:LOW:HIGH, int:LOW:HIGH, choice:A,B,C or off: changes "
-        "what is searched. May be repeated.",
+        "Changes the search space, as KEY=RANGE. A range is log:LOW:HIGH, linear:LOW:HIGH, "
+        "int:LOW:HIGH, choice:A,B,C or off. May be repeated.",
     )
-    flags.DEFINE_string("run_dir", None, "Gets a run for each trial, and best.yaml.")
+    flags.DEFINE_string("run_dir", None, "Where to save the trials and best.yaml.")
     flags.DEFINE_bool("resume", False, "Continues the search in --run_dir, or starts it.")
 
 

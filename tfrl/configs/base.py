@@ -74,7 +74,11 @@ class Settings(pydantic.BaseModel):
         raise _FrozenError(f"A config is frozen; use config.replace({name}=...) for a changed one.")
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed."""
+        """Returns a copy with some settings changed.
+
+        Raises:
+          ConfigError: A setting is unknown or invalid.
+        """
         given = {key: getattr(self, key) for key in self.model_fields_set}
         return type(self)(**{**given, **changes})
 

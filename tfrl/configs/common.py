@@ -39,56 +39,64 @@ class Config(Settings):
     if_absent: ClassVar[dict[str, Any]] = {}
 
     env: Any = None
-    """A Gymnasium id, a registered name, `module:id`, `module:callable`, a PettingZoo module, a
-    callable, or one environment itself."""
+    """The environment: a Gymnasium id, a registered name, `module:id`, `module:callable` or a
+    PettingZoo module. From Python, it may also be a callable or an instance."""
     env_config: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Arguments of a Gymnasium id; the `EnvContext` of a callable."""
+    """Arguments for the environment. A Gymnasium id gets them as keywords, and a callable gets them
+    as an `EnvContext`."""
     wrappers: Wrappers = ()
-    """Applied to the environment, innermost first: `atari`, a name in `gymnasium.wrappers` or
-    `module:Class`. With arguments, `{FrameStackObservation: {stack_size: 4}}`."""
+    """Wrappers for the environment, innermost first. Each is `atari`, a name in
+    `gymnasium.wrappers` or `module:Class`. Give arguments as `{FrameStackObservation: {stack_size:
+    4}}`."""
     ignore_keys: Keys = ()
-    """Keys of a Dict observation that nothing reads. Their spaces may be of any kind."""
+    """Keys to drop from a Dict observation. Their spaces may be of any type."""
     imports: tuple[str, ...] = ()
-    """Modules to import first, for their registrations."""
+    """Modules to import first, so that they can register environments and models."""
     model: Any = pydantic.Field(default_factory=MLPConfig)
-    """A model's name, config or class."""
+    """The network: `mlp`, `gru`, `lstm`, `lru`, `gtrxl` or `dnc`, a model config, or the class of
+    your own core."""
     learner: Any = None
-    """A subclass of the algorithm's learner, or its `module:Class`."""
+    """A subclass of the algorithm's learner with your own loss, or its `module:Class`."""
     seed: Annotated[Int, pydantic.Field(ge=0, lt=2**63)] | None = None
-    """Decides everything random. By default one is drawn, and kept in the run's config."""
+    """The random seed. By default, tfrl picks one and saves it in the run's config."""
     gamma: Fraction = 0.99
-    """Discount."""
+    """The discount factor. PPO with `adaptive_horizon` chooses 0.999."""
     lr: Schedule = 1e-3
-    """Adam's rate: a number, or `[[step, value], ...]`, linear between its points."""
+    """Adam's learning rate: a number, or a linear schedule `[[step, value], ...]`. PPO adapts it
+    only if you leave it out, or also set `lr_kl_target`."""
     grad_clip: Positive | None = 0.5
-    """Largest global norm of a gradient."""
+    """Gradients are clipped to this global norm. Null turns clipping off."""
     normalize_observations: bool = True
-    """Standardises Box observations by their running mean and deviation."""
+    """Standardises Box observations by their running mean and standard deviation."""
     normalize_rewards: bool = True
-    """Divides rewards, for learning only, by the running size of a discounted return."""
+    """Scales rewards by a running estimate of the size of the discounted return. Reported returns
+    are not scaled."""
     compile: bool = True
-    """False runs everything eagerly, for debugging."""
+    """Compiles acting and learning. Set it to false to run eagerly, for debugging."""
     xla: bool = True
-    """False compiles to a plain graph, for models with operations that XLA lacks."""
+    """Compiles with XLA. Set it to false if your model uses operations that XLA lacks."""
     num_learners: Annotated[Int, pydantic.Field(ge=0, le=256)] = 0
-    """0 or 1 learns on one device; N splits each minibatch over N local ones, without XLA."""
+    """The number of local devices that share each minibatch. 0 and 1 both mean one device. With
+    more, XLA is not used."""
     num_threads: Annotated[Int, pydantic.Field(ge=1, le=1024)] | None = None
-    """The driver's threads; by default 1 for a small model, else the cores that workers leave."""
+    """TensorFlow's threads in the main process. By default, a small model gets one, and a larger
+    model gets the cores that the workers leave free."""
     timesteps_per_iteration: Natural = 0
-    """`train()` goes on until it has taken this many steps..."""
+    """The minimum number of time steps in an iteration, which is one call of `train()`."""
     min_iter_time_s: Weight = 0.0
-    """...and this long."""
+    """The minimum duration of an iteration, in seconds."""
     metrics_window: Count = 100
-    """Episodes in `episode_reward_mean`."""
+    """The number of recent episodes that `episode_reward_mean` averages."""
     checkpoint_every_s: Weight = 300.0
-    """Time between a run's checkpoints. There is always one at the end."""
+    """Seconds between checkpoints. A run also saves one when it ends."""
     keep_checkpoints: Count = 3
-    """How many of a run's newest checkpoints stay."""
+    """The number of recent checkpoints to keep."""
     exact_resume: bool = False
-    """Checkpoints also hold the episodes in flight and replay, so a resume changes no weight."""
+    """Also saves unfinished episodes and the replay buffer, so that a resumed run ends with the
+    same weights as an uninterrupted one."""
     tracking: Trackers = ()
-    """`mlflow`, `wandb` or both: they get the run's settings, metrics and final export. Each is
-    found through its own environment variables."""
+    """Sends the run's settings, metrics and final export to `mlflow`, `wandb` or both. Configure
+    them with their own environment variables."""
 
     @pydantic.field_validator("model", mode="before")
     @classmethod
@@ -160,46 +168,54 @@ class OnlineConfig(Config):
     if_absent: ClassVar[dict[str, Any]] = {"num_env_processes": 1}
 
     num_workers: Workers = 0
-    """Ray actors that sample. With 0 the driver does, and Ray is not imported."""
+    """The number of Ray actors that collect rollouts. With 0, the main process collects them and
+    Ray is not used."""
     num_envs_per_worker: Annotated[Int, pydantic.Field(ge=1, le=1_000_000)] | None = None
-    """Copies of the environment. Unless it is given, it follows from what a copy costs."""
+    """The number of environment copies in each worker. By default, it depends on the algorithm and
+    on how costly a copy is."""
     num_env_processes: Annotated[Int, pydantic.Field(ge=1, le=256)] | None = None
-    """Processes that share the driver's environments; by default one for each core, if the
-    environment is a Gymnasium id and slow to step. It changes no result."""
+    """The number of processes that step the environments when there are no Ray workers. By default,
+    a slow environment with a Gymnasium id gets one for each core. It does not affect results."""
     rollout_fragment_length: Steps = 16
-    """Steps in a sequence, and so how far gradients reach back."""
+    """The length of a training sequence in time steps, which is how far back a memory's gradients
+    reach. PPO may choose more for long episodes."""
     train_batch_size: Count | None = None
-    """Rows in a batch; by default the algorithm's usual size, or one round if that is more."""
+    """Time steps in a training batch, rounded up to whole sequences. With a replay buffer, this is
+    the batch of one gradient step. The default depends on the algorithm and the task."""
     whole_rounds: bool = False
-    """Rounds a batch up so that no environment sits a round out. A `VectorEnv` turns it on."""
+    """Rounds the batch up to a multiple of `num_envs_per_worker` times `rollout_fragment_length`,
+    so that every environment contributes equally. A `VectorEnv` turns it on."""
     clip_rewards: pydantic.StrictBool | Positive = False
-    """For learning only: true keeps each reward's sign, and a number bounds its size. It is chosen
-    with the wrapper `atari`."""
+    """Clips rewards for learning: true keeps only their sign, and a number limits their magnitude.
+    The `atari` wrapper turns it on."""
     exploration_bonus: Bonus = 0.0
-    """For learning only, rewards observations that are unlike the episode's earlier ones. True is
-    a weight of 0.01 of the largest reward seen; takes a schedule."""
+    """The weight of a bonus for observations that are new in their episode, as a fraction of the
+    largest reward seen. True means 0.01, and a schedule is allowed. Reported returns leave the
+    bonus out."""
     info_metrics: tuple[str, ...] = ()
-    """Keys of an episode's last `info` to average, as `custom_metrics/<key>`."""
+    """Keys of an episode's last `info` to average and report as `custom_metrics/<key>`."""
     evaluation_interval: Count | None = None
-    """Iterations between greedy evaluations. A run keeps the checkpoint of the best in `best/`."""
+    """Evaluates the greedy policy after this many iterations, repeatedly, and keeps the best
+    checkpoint in `best/`."""
     evaluation_episodes: Annotated[Int, pydantic.Field(ge=1, le=10_000)] = 10
-    """Episodes in an evaluation."""
+    """The number of episodes in each evaluation."""
     evaluation_env_config: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Changes to `env_config` for an evaluation."""
+    """Values that override `env_config` during evaluation."""
     evaluation_max_steps: Count = 10_000
-    """Cuts off an evaluation's episode that would not end."""
+    """An evaluation episode is cut off after this many steps."""
     ignore_worker_failures: bool = False
-    """When an environment raises, warns and retries its worker instead of stopping."""
+    """If an environment raises an exception, warns and restarts its worker instead of stopping."""
     max_worker_retries: Natural = 2
-    """Training stops when every worker has failed again this many times in a row."""
+    """Training stops once every worker has failed this many retries in a row."""
     worker_timeout_s: Positive = 120.0
-    """A Ray worker that completes no step of any environment for this long is replaced."""
+    """A Ray worker is replaced if it completes no environment step for this many seconds."""
     worker_start_timeout_s: Positive = 600.0
-    """How long a Ray worker may take to get its CPUs, start and make its environments."""
+    """The seconds that a Ray worker may take to get its CPUs, start and create its environments."""
     num_cpus_per_worker: Weight = 1.0
-    """What a worker asks of Ray."""
+    """The number of CPUs that each worker reserves from Ray."""
     ray_address: str | None = None
-    """A Ray cluster to join, such as `auto`. By default, tfrl starts a private local one."""
+    """The address of a Ray cluster to join, such as `auto`. By default, tfrl starts a private local
+    one."""
 
     @pydantic.model_validator(mode="after")
     def _check_processes(self) -> Self:

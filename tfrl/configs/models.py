@@ -33,20 +33,24 @@ class ModelConfig(Settings):
 
     name: Any
     hidden: Layers = (64,)
-    """Widths of the dense layers before the memory."""
+    """The widths of the dense layers before the memory. By default, they depend on the size of the
+    observation."""
     head_hidden: Layers = ()
-    """Widths of the dense layers that the policy and the value each have to themselves."""
+    """The widths of the dense layers after the memory. The policy and the value function each have
+    their own."""
     activation: Literal["tanh", "relu", "elu", "gelu", "silu", "linear"] = "tanh"
-    """Of `hidden` and `head_hidden`."""
+    """The activation function of `hidden` and `head_hidden`."""
     image_encoder: Literal["auto", "grid", "nature", "impala", "halving"] = "auto"
-    """The network for each picture in the observation. `auto` is `nature` from 36 pixels a side,
-    and `grid` below. `halving` is that of runs from 0.1.0."""
+    """The network for each image in the observation: `grid`, `nature`, `impala` or `halving`.
+    `auto` means `nature` if both sides have at least 36 pixels, and otherwise `grid`."""
     channels_first: bool | None = None
-    """Whether a picture's channels come before its height and width. By default its shape tells."""
+    """Whether an image's channels come before its height and width. By default, tfrl infers this
+    from the shape."""
     encoder: Any = None
-    """A Keras layer that replaces the default encoder: a class, `module:Class` or a name."""
+    """A Keras layer that replaces the default encoder: a class, `module:Class` or a registered
+    name."""
     encoder_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Arguments of `encoder`."""
+    """Keyword arguments for `encoder`."""
 
     @property
     def context_steps(self) -> int:
@@ -95,14 +99,16 @@ class MemoryConfig(ModelConfig):
     has_loop: ClassVar[bool] = True
 
     use_prev_action: bool = True
-    """Feeds the previous action to the memory."""
+    """Gives the memory the previous action as an input."""
     use_prev_reward: bool = False
-    """Feeds the previous reward too. The policy then cannot act without one."""
+    """Gives the memory the previous reward as an input. You must then pass `reward=` to
+    `policy.act`."""
     use_episode_step: bool = False
-    """Feeds the number of steps since the episode began, for tasks that run to a timetable."""
+    """Gives the memory the number of steps since the episode began, for tasks with fixed timing."""
     shortcut: bool = False
-    """Feeds how the observation changed since the last step, and lets `head_hidden` read both
-    past the memory. Policy gradients choose it for continuous actions."""
+    """Adds the change in the observation since the last step as an input, and lets `head_hidden`
+    read the observation and its change directly. Policy-gradient algorithms choose it for
+    continuous actions, and PPO also for `lru`."""
 
 
 class LSTMConfig(MemoryConfig):
@@ -110,7 +116,7 @@ class LSTMConfig(MemoryConfig):
 
     name: Literal["lstm"] = "lstm"
     units: Width = 64
-    """Size of the recurrent state."""
+    """The number of recurrent units."""
 
     def core_size(self, inputs: int, length: int) -> Size:
         gates = 4 * self.units
@@ -122,7 +128,7 @@ class GRUConfig(MemoryConfig):
 
     name: Literal["gru"] = "gru"
     units: Width = 64
-    """Size of the recurrent state."""
+    """The number of recurrent units."""
 
     def core_size(self, inputs: int, length: int) -> Size:
         gates = 3 * self.units
@@ -136,7 +142,7 @@ class LRUConfig(MemoryConfig):
 
     name: Literal["lru"] = "lru"
     units: Width = 64
-    """Size of the output. The state has 32 numbers for each."""
+    """The size of the output. The state has about 32 numbers for each unit."""
 
     def core_size(self, inputs: int, length: int) -> Size:
         units = self.units
@@ -150,21 +156,22 @@ class GTrXLConfig(MemoryConfig):
 
     name: Literal["gtrxl"] = "gtrxl"
     memory: Width = 16
-    """How many earlier steps each layer can attend to."""
+    """The number of past steps that each layer attends to. PPO may choose more for long
+    episodes."""
     width: Width = 32
-    """Size of the residual stream; even."""
+    """The size of the residual stream, which must be even."""
     num_layers: Depth = 1
-    """Each layer reaches `memory` steps further back."""
+    """The number of transformer layers. Each reaches `memory` steps further back."""
     num_heads: Depth = 2
-    """Attention heads in a layer."""
+    """The number of attention heads in each layer."""
     head_dim: Width | None = None
-    """Size of a head; by default `width / num_heads`, rounded up."""
+    """The size of each head. The default is `width / num_heads`, rounded up."""
     mlp_dim: Width | None = None
-    """Size of the position-wise MLP; by default `width`."""
+    """The width of the position-wise MLP. The default is `width`."""
     gate_bias: Float = 2.0
-    """The higher, the nearer each layer starts to passing its input through."""
+    """The initial bias of the gates. A higher value starts each layer closer to the identity."""
     attention_penalty: Weight = 0.0
-    """Weight of a loss on sharp attention, which frees a head that is stuck on the wrong step."""
+    """The weight of a penalty on sharp attention. Use it if a head is stuck on the wrong step."""
 
     @property
     def context_steps(self) -> int:
@@ -194,13 +201,13 @@ class DNCConfig(MemoryConfig):
 
     name: Literal["dnc"] = "dnc"
     units: Width = 64
-    """Size of the LSTM controller and of the output."""
+    """The size of the LSTM controller and of the output."""
     num_cells: Annotated[Width, pydantic.Field(le=4096)] = 16
-    """Rows of the external memory. Time and space grow with its square."""
+    """The number of cells in the external memory. Time and space grow with its square."""
     cell_size: Width = 16
-    """Numbers in a row."""
+    """The size of each memory cell."""
     num_read_heads: Depth = 2
-    """Rows read at each step."""
+    """The number of read heads."""
 
     def core_size(self, inputs: int, length: int) -> Size:
         units, cells, reads = self.units, self.num_cells, self.num_read_heads * self.cell_size
@@ -213,7 +220,7 @@ class CustomConfig(MemoryConfig):
     """A core of your own: `name` is its class, `module:Class` or its registered name."""
 
     kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Arguments of the class."""
+    """Keyword arguments for your core's class."""
 
 
 MODELS: dict[str, type[ModelConfig]] = {}  # Filled by the table in `tfrl.api`.

@@ -22,32 +22,36 @@ class ReplaySettings(OnlineConfig):
 
     grad_clip: Positive | None = 10.0
     n_step: NSteps = 3
-    """Rewards in a target before it bootstraps."""
+    """The number of rewards in an n-step target."""
     burn_in: Annotated[Int, pydantic.Field(ge=0, le=100_000)] | None = None
-    """Steps that refresh a stored memory before learning; by default half a sequence, or all
-    that GTrXL attends to."""
+    """The number of steps that are replayed to refresh a stored memory state before learning. The
+    default is half a sequence, or for GTrXL every step that it attends to."""
     replay_capacity: Capacity = 100_000
-    """Rows that replay holds."""
+    """The size of the replay buffer, in time steps."""
     stacked_frames: bool = False
-    """The observation's first axis is the last few frames, so replay stores each frame once. It is
-    chosen when `wrappers` ends in `atari` or `FrameStackObservation`."""
+    """Says that the observation's first axis is a stack of recent frames, so that the replay buffer
+    stores each frame once. It is on by default if `wrappers` ends in `atari` or
+    `FrameStackObservation`."""
     prioritized_replay: bool = True
-    """Draws in proportion to the TD error, to the power `priority_alpha`. For DQN it is chosen:
-    off, unless `priority_alpha` or `priority_beta` is given."""
+    """Samples steps with a large TD error more often. DQN turns it off, unless you set
+    `priority_alpha` or `priority_beta`."""
     priority_alpha: Fraction = 0.6
-    """0 is uniform."""
+    """The exponent that turns a TD error into a priority. 0 samples uniformly."""
     priority_beta: Schedule = 0.4
-    """How far importance weights undo the priorities, from 0 to 1; takes a schedule."""
+    """The exponent of the importance weights that correct for priorities, from 0 to 1, or a
+    schedule."""
     learning_starts: Natural = 1000
-    """Steps in replay before the first update."""
+    """The number of time steps to collect before the first update."""
     training_intensity: Positive = 8.0
-    """Rows learned from for each row sampled. For Ape-X, a cap."""
+    """The replay ratio: steps replayed for each step collected. DQN chooses 32, and SAC one batch,
+    or half of one with a memory. For Ape-X, it is an upper limit."""
     checkpoint_replay: bool = False
-    """Checkpoints hold replay and its priorities too, as they do with `exact_resume`."""
+    """Saves the replay buffer and its priorities in checkpoints."""
     hold_noise: bool = True
-    """Until an environment first terminates or earns a reward, its random actions last for several
-    steps, and epsilon is at least the share of such environments whose reward has never changed.
-    It ends after 100,000 steps, and is off if you set epsilon."""
+    """For up to 100,000 steps, holds random actions for several steps at a time in environments
+    that have neither terminated nor given a positive reward. DQN and Ape-X also keep epsilon at or
+    above the fraction of such environments whose reward has never changed. Setting epsilon turns it
+    off."""
     timesteps_per_iteration: Natural = 1000
 
     @property
@@ -106,7 +110,7 @@ class ReplaySettings(OnlineConfig):
         if self.replay_capacity < least:
             raise ConfigError(
                 f"`replay_capacity` ({self.replay_capacity}) must be at least {least}, to hold a "
-                f"window of {window} rows for each of {streams} environments."
+                f"window of {window} steps for each of {streams} environments."
             )
         _check_share("priority_beta", self.priority_beta)
         return self
@@ -122,17 +126,18 @@ class QSettings(ReplaySettings):
     }
 
     double_q: bool = True
-    """The online network chooses the action that the target network values."""
+    """Uses double Q-learning: the online network picks the action, and the target network evaluates
+    it."""
     dueling: bool = True
-    """Q is a state's value plus centred advantages."""
+    """Uses a dueling head, where Q is a state value plus centred advantages."""
     tau: Rate | None = None
-    """After each gradient step, the target network moves this share of the way to the online one.
-    It is chosen unless `target_network_update_freq` is given."""
+    """The Polyak averaging coefficient of the target network, applied after each gradient step. The
+    default is 0.01, unless you set `target_network_update_freq`."""
     target_network_update_freq: Count = 500
-    """Without `tau`, sampled steps between copies to the target network."""
+    """If `tau` is null, the number of environment steps between copies to the target network."""
     rescale_values: bool = True
-    """With `normalize_rewards`, Q is learned in tenths of the size of a return, and the last layers
-    change with that unit so that no value moves."""
+    """With `normalize_rewards`, learns Q in units of a tenth of a typical return. When that unit
+    changes, the output layers are rescaled to preserve their predictions."""
 
     def notices(self) -> list[str]:
         notes = super().notices()
@@ -157,22 +162,26 @@ class SACSettings(StartingData, ReplaySettings):
 
     lr: Schedule = 1e-3
     critic_lr: Schedule | None = None
-    """The critics' learning rate, if it is not `lr`."""
+    """The critics' learning rate. The default is `lr`."""
     critic_hidden: Layers = (128, 128)
-    """Widths of each critic's layers after the action joins. They have LayerNorm and ReLU."""
+    """The widths of each critic's layers after the action is added. They use LayerNorm and ReLU."""
     critic_keys: Keys = ()
-    """Keys of a Dict observation that only the critics read. A policy does not need them."""
+    """Keys of a Dict observation that only the critics see. The policy and its exports do not need
+    them."""
     critic_warmup: Natural = 0
-    """Gradient steps before the actor starts to learn. With `init_from` it is chosen."""
+    """The number of gradient steps before the actor starts to learn. The default is 2,000 if
+    `init_from` brings a policy without SAC's critics."""
     tau: Rate = 0.01
-    """After each gradient step, the target critics move this share of the way to the critics."""
+    """The Polyak averaging coefficient of the target critics, applied after each gradient step."""
     initial_temperature: Positive | None = None
-    """The entropy's first weight, in units of reward. By default it follows the first rewards."""
+    """The initial entropy temperature, in units of reward. By default, it is set from the scale of
+    the first rewards."""
     temperature_lr: Weight = 3e-3
-    """The most that the temperature's logarithm changes in a gradient step; 0 holds it fixed."""
+    """The largest change of the log temperature in one gradient step. 0 keeps the temperature
+    fixed."""
     target_entropy: Float | None = None
-    """What the temperature steers the entropy to. By default -1 for each continuous element, plus
-    0.3 of the most that the legal discrete choices allow."""
+    """The entropy that the temperature is tuned to reach. The default is -1 for each continuous
+    action element, plus 0.3 of the maximum entropy of the legal discrete actions."""
     n_step: NSteps = 1
     replay_capacity: Capacity = 1_000_000
     prioritized_replay: bool = False
@@ -191,7 +200,7 @@ class DQNSettings(StartingData, QSettings):
     """Deep Q-learning."""
 
     epsilon: Schedule = ((0, 1.0), (10_000, 0.02))
-    """Share of random actions; takes a schedule."""
+    """The probability of a random action, or a schedule."""
 
     def epsilon_at(self, timesteps: int, worker_index: int) -> float:
         return value_at(self.epsilon, timesteps)
@@ -209,15 +218,16 @@ class ApexSettings(QSettings):
 
     num_workers: Workers = 2
     num_replay_buffer_shards: Count = 1
-    """Actors that hold replay; at most one for each worker."""
+    """The number of Ray actors that hold the replay buffer, up to one for each worker."""
     epsilon_base: Fraction = 0.4
-    """Worker i of N, from 0, has epsilon `epsilon_base ** (1 + epsilon_alpha * i / (N - 1))`."""
+    """The first worker's epsilon. Worker i of N, counting from 0, has `epsilon_base ** (1 +
+    epsilon_alpha * i / (N - 1))`."""
     epsilon_alpha: Weight = 7.0
-    """How much greedier the last worker is than the first."""
+    """Controls how much smaller the last worker's epsilon is than the first's."""
     min_training_intensity: Weight = 2.0
-    """Workers pause while the learner is behind this many rows for each one sampled; 0 never."""
+    """Workers pause while the replay ratio is below this value. With 0, they never pause."""
     learner_queue_size: Count = 2
-    """Draws from replay that are fetched ahead of the learner."""
+    """The number of replay samples that are fetched ahead of the learner."""
 
     def epsilon_at(self, timesteps: int, worker_index: int) -> float:
         if self.num_workers < 2:  # One policy must explore and exploit.

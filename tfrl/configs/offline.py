@@ -31,13 +31,14 @@ class DataSettings(Settings):
     """DT and BC learn from logged episodes, and DQN and SAC can start their replay with them."""
 
     data: Any = None
-    """The episodes: a file, a folder, a glob, a list of those, or a `tfrl.Episodes`."""
+    """The logged episodes: a file, a folder, a glob, a list of those, or a `tfrl.Episodes`."""
     episode_length: Count | None = None
-    """Ends an episode after this many steps, for logs that have no ends."""
+    """Splits the log into episodes of this many steps. Use it if the log does not mark where they
+    end."""
     actions_in_input_normalized: bool = False
-    """The data's actions are in [-1, 1], which stand for the bounds of the action space."""
+    """Says that the logged actions are scaled to [-1, 1] from the bounds of the action space."""
     clip_actions: bool = False
-    """Clips the data's actions to their space, instead of refusing those outside it."""
+    """Clips logged actions to the action space. Otherwise, an action outside it is an error."""
 
     @pydantic.field_validator("data")
     @classmethod
@@ -54,13 +55,14 @@ class OfflineConfig(DataSettings, Config):
     """DT and BC. `env` is optional, and serves only to check the data and to evaluate."""
 
     holdout: BelowOne | None = None
-    """Share of episodes kept for `holdout_loss`; by default 0.1, or none if there is an `env`."""
+    """The fraction of episodes that are held out to measure `holdout_loss`. The default is 0.1, or
+    0 if there is an `env`."""
     train_batch_size: Rows = 256
-    """Steps of data in an update."""
+    """Time steps of data in each update."""
     updates_per_iteration: Count = 200
-    """Updates between evaluations."""
+    """The number of updates in an iteration, and so between evaluations."""
     evaluation_episodes: Annotated[Int, pydantic.Field(ge=0, le=10_000)] = 10
-    """Greedy episodes played in `env` after each iteration."""
+    """The number of greedy episodes to play in `env` after each iteration."""
 
     @property
     def sequence_length(self) -> int:
@@ -93,13 +95,16 @@ class BCSettings(OfflineConfig):
 
     train_batch_size: Rows = 1024
     rollout_fragment_length: Steps = 16
-    """Steps in a sequence, and so how far gradients reach back."""
+    """The length of a training sequence in time steps, which is how far back a memory's gradients
+    reach."""
     vf_loss_coeff: Weight = 1.0
-    """Weight of the value's squared error."""
+    """The weight of the value loss."""
     lambda_: Fraction = 0.95
-    """Of the value's targets: lower trusts the value more, and is less noisy."""
+    """The lambda of the value targets. A lower value reduces variance, and relies more on the value
+    function."""
     min_action_std: Positive = 0.2
-    """Least deviation of a continuous action, in half-ranges, so that a clone still explores."""
+    """The minimum standard deviation of a continuous action, as a fraction of half its range. It
+    keeps a cloned policy exploring under PPO."""
 
     @property
     def sequence_length(self) -> int:
@@ -111,41 +116,42 @@ class DTSettings(OfflineConfig):
 
     lr: Schedule = ((0, 2e-3), (1_000_000, 1e-4))
     gamma: Fraction = 1.0
-    """Must be 1: returns-to-go are not discounted."""
+    """It must be 1, because returns-to-go are not discounted."""
     normalize_rewards: bool = True
-    """Standardises returns-to-go by their mean and deviation in the data."""
+    """Standardises returns-to-go by their mean and standard deviation in the data."""
     grad_clip: Positive | None = 1.0
     max_seq_len: Annotated[Int, pydantic.Field(ge=1, le=4096)] = 8
-    """Steps of context, the current one included."""
+    """The context length in time steps, including the current one."""
     embed_dim: Width = 64
-    """Size of a token; a multiple of `num_heads`."""
+    """The size of a token embedding, which must be a multiple of `num_heads`."""
     num_layers: Depth = 2
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     num_heads: Depth = 2
-    """Attention heads in a block."""
+    """The number of attention heads in each block."""
     horizon: Annotated[Int, pydantic.Field(ge=1, le=MAX_HORIZON)] | None = None
-    """Steps with an embedding of their own; later ones share the last. By default the longest
-    episode's."""
+    """The number of time-step embeddings. Later steps reuse the last one. The default is the length
+    of the longest episode."""
     target_return: Float | None = None
-    """The return to ask for when acting; by default the 90th percentile of the data's."""
+    """The return to ask for when acting. The default is the 90th percentile of the data's
+    returns."""
     embed_pdrop: BelowOne = 0.1
-    """Dropout on the tokens."""
+    """The dropout rate of the token embeddings."""
     resid_pdrop: BelowOne = 0.1
-    """Dropout on what each block adds."""
+    """The dropout rate of each block's residual branches."""
     attn_pdrop: BelowOne = 0.1
-    """Dropout on attention weights."""
+    """The dropout rate of the attention weights."""
     weight_decay: Weight = 0.1
-    """AdamW's, on dense kernels only."""
+    """AdamW's weight decay, which applies only to dense kernels."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's rates of decay for its two moments."""
+    """AdamW's two beta coefficients."""
     warmup_updates: Natural = 100
-    """`lr` rises from zero over this many updates."""
+    """The learning rate rises from zero over this many updates."""
     loss_coef_actions: Weight = 1.0
-    """Weight of the actions' cross-entropy or squared error."""
+    """The weight of the action loss, which is a cross-entropy or a squared error."""
     loss_coef_obs: Weight = 0.0
-    """Weight of the squared error in predicting an observation from its return token."""
+    """The weight of the squared error in predicting an observation from its return token."""
     loss_coef_returns_to_go: Weight = 0.0
-    """Weight of the squared error in predicting the next return-to-go from an action token."""
+    """The weight of the squared error in predicting the next return-to-go from an action token."""
 
     @property
     def sequence_length(self) -> int:

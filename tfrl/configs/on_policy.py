@@ -39,23 +39,25 @@ class PolicyGradientSettings(OnlineConfig):
     )
 
     entropy_coeff: Schedule = 0.0
-    """Weight of the entropy bonus; takes a schedule."""
+    """The weight of the entropy bonus, or a schedule. tfrl may choose one for images, long episodes
+    and `exploration_bonus`."""
     vf_loss_coeff: Weight = 1.0
-    """Weight of the value's squared error."""
+    """The weight of the value loss."""
     stagger_envs: bool = True
-    """Spreads out environments whose episodes all end together. Not with `whole_rounds`, or where a
-    worker has more environments than it gives sequences to a batch."""
+    """Offsets environments whose episodes would all end at the same time. It has no effect with
+    `whole_rounds`, or if a worker has more environments than its share of a batch has sequences."""
 
     separate_critic: bool = True
-    """The value has a network of its own, memory included. False shares the policy's, which is
-    chosen for a memory with discrete actions."""
+    """Gives the value function its own network and memory. By default, it shares the policy's
+    instead if there are images, or a memory with discrete actions."""
     critic_width: Width | None = None
-    """The least width of a separate critic's dense layers."""
+    """The minimum width of a separate critic's dense layers."""
     critic_keys: Keys = ()
-    """Keys of a Dict observation that only the critic reads. Acting and exports do without them."""
+    """Keys of a Dict observation that only the critic sees. The policy and its exports do not need
+    them."""
     hold_noise: bool = True
-    """Early in a run, environments that have yet to terminate or earn a positive reward keep their
-    exploration noise for several steps, which carries them further."""
+    """For up to 100,000 steps, holds the exploration noise for several steps at a time in
+    environments that have neither terminated nor given a positive reward."""
 
     @pydantic.model_validator(mode="after")
     def _check_critic(self) -> Self:
@@ -92,26 +94,27 @@ class GAESettings(PolicyGradientSettings):
     }
 
     join_fragments: bool = True
-    """Advantages run over all of an environment's steps in a batch, not one fragment at a time."""
+    """Computes advantages over all of an environment's steps in a batch, instead of within each
+    fragment."""
 
 
 class SyncSettings(GAESettings):
     """PG, A2C and PPO."""
 
     sample_async: bool = False
-    """Samples the next batch while this one is learned from; data is then one update old."""
+    """Collects the next batch during the update, so that data is one update old."""
     policies: dict[PolicyName, Patterns] = pydantic.Field(default_factory=dict)
-    """For several agents: each policy's name, with the ids of the agents that it plays, in which
-    `*` stands for any text. By default, agents with equal spaces share one policy."""
+    """With several agents, maps each policy's name to its agents' ids, where `*` is a wildcard. By
+    default, agents with equal spaces share a policy."""
     policies_to_train: Patterns = ()
-    """The names of the policies that learn; by default all. The others keep their weights."""
+    """The names of the policies to train. The others are frozen. By default, all are trained."""
     agent_ids: bool = True
-    """Agents that share a policy are told which one they are."""
+    """Tells agents that share a policy which agent they are."""
     central_critic: bool | None = None
-    """The critic also sees the environment's `state()`, or else every agent's observation. It is
-    chosen for several agents, except in self-play."""
+    """Lets the critic see the environment's `state()`, or else every agent's observation. It is on
+    by default with several agents, except in self-play."""
     self_play: bool = False
-    """For a game of two players: one policy learns against itself and its past copies."""
+    """In a two-player game, trains one policy against itself and its past copies."""
 
 
 class PGSettings(SyncSettings):
@@ -128,7 +131,7 @@ class A2CSettings(SyncSettings):
 
     lr: Schedule = 3e-3
     lambda_: Fraction = 0.9
-    """GAE's lambda: lower trusts the value more, and is less noisy."""
+    """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
 
 
 class A3CSettings(GAESettings):
@@ -139,9 +142,9 @@ class A3CSettings(GAESettings):
 
     num_workers: Workers = 2
     lambda_: Fraction = 0.9
-    """GAE's lambda: lower trusts the value more, and is less noisy."""
+    """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
     grads_per_step: Count = 8
-    """Gradients applied in an iteration."""
+    """The number of gradients that are applied in each iteration."""
 
     @property
     def samplers_per_batch(self) -> int:
@@ -167,24 +170,26 @@ class PPOSettings(SyncSettings):
 
     lr: Schedule = 1e-3
     lambda_: Fraction = 0.9
-    """GAE's lambda: lower trusts the value more, and is less noisy."""
+    """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
     minibatch_size: Count | None = None
-    """Rows in a gradient step; by default a quarter of the batch, or with a separate critic an
-    eighth of one of 2,048 or more."""
+    """Time steps in each gradient step. The default is a quarter of the batch, or an eighth if the
+    critic is separate and the batch has 2,048 steps or more. Long episodes get 512."""
     num_epochs: Epochs = 10
-    """Passes over a batch. With a shared value, 4 is chosen."""
+    """The number of passes over each batch. The default is 4 if the value function shares the
+    policy's network, and 3 for long episodes."""
     clip_param: Schedule = 0.2
-    """How far the probability ratio may move from 1 and still be rewarded; takes a schedule."""
+    """PPO's clipping range for the probability ratio, or a schedule."""
     lr_kl_target: Schedule | None = None
-    """The policy's learning rate adapts, up to `lr`, so that an update moves the policy by this KL
-    divergence; takes a schedule. It is on unless `lr` is given."""
+    """The KL divergence that each update should reach, or a schedule. The policy's learning rate
+    adapts to it, up to `lr`. It is on by default, unless you set `lr`."""
     kl_coeff: Weight = 0.0
-    """Weight of a penalty on the KL divergence from the policy that sampled."""
+    """The weight of a penalty on the KL divergence from the policy that collected the batch."""
     kl_target: Positive | None = None
-    """If given, `kl_coeff` adapts to keep the divergence near it."""
+    """If set, `kl_coeff` adapts to keep the KL divergence near this value."""
     adaptive_horizon: bool = False
-    """Measures how far ahead actions affect the reward, up to `gamma`, and leaves later rewards out
-    of the advantage. It is chosen for a memory with discrete actions, unless `gamma` is given."""
+    """Measures how far ahead actions affect the reward, and leaves later rewards out of the
+    advantage. It is on by default for a memory with discrete actions and no images, unless you set
+    `gamma` or `lambda_`."""
 
     @property
     def minibatch_rows(self) -> float:
@@ -222,21 +227,23 @@ class IMPALASettings(PolicyGradientSettings):
 
     num_workers: Workers = 2
     lambda_: Fraction = 0.9
-    """V-trace's lambda."""
+    """V-trace's lambda. A lower value reduces variance, and relies more on the value function."""
     minibatch_size: Count | None = None
-    """Rows in a gradient step, in whole sequences; by default the whole batch."""
+    """Time steps in each gradient step, as a multiple of `rollout_fragment_length`. The default is
+    the whole batch."""
     num_epochs: Epochs = 1
-    """Passes over a batch."""
+    """The number of passes over each batch."""
     clip_rho: Positive = 1.0
-    """Cap on the importance weight of a TD error."""
+    """V-trace's upper limit on the importance weight of a TD error."""
     clip_c: Positive = 1.0
-    """Cap on the importance weight of a trace."""
+    """V-trace's upper limit on the importance weight of a trace."""
     clip_pg_rho: Positive = 1.0
-    """Cap on the importance weight of an advantage."""
+    """V-trace's upper limit on the importance weight of an advantage."""
     weighted_baseline: bool = True
-    """The batch's mean advantage is importance-weighted as it is subtracted. False is biased."""
+    """Applies the importance weights to the mean advantage when it is subtracted. Without this, the
+    gradient is biased."""
     learner_queue_size: Count = 2
-    """Batches that may wait for the learner before the workers pause."""
+    """The number of batches that may wait for the learner before the workers pause."""
 
     @property
     def samplers_per_batch(self) -> int:
@@ -257,6 +264,6 @@ def _check_fits(config: OnlineConfig, minibatch_size: int | None) -> None:
     rows = config.batch_rows
     if minibatch_size and minibatch_size > rows:
         raise ConfigError(
-            f"`minibatch_size` ({minibatch_size}) is more than the batch of {rows} rows; lower it, "
-            "or raise `train_batch_size`."
+            f"`minibatch_size` ({minibatch_size}) is more than the batch of {rows} steps; lower "
+            "it, or raise `train_batch_size`."
         )

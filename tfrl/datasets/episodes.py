@@ -23,7 +23,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Episodes:
-    """Steps, one episode after another. Make one with `from_arrays` or `load`.
+    """Logged episodes, stored one step after another. Create them with `from_arrays` or `load`.
 
     Attributes:
       observations: `[steps, ...]`, nested like their space: what each action was chosen from.
@@ -60,21 +60,28 @@ class Episodes:
         action_space: spaces.Space | None = None,
         ignore_keys: Iterable[Any] = (),
     ) -> "Episodes":
-        """Episodes from arrays with a row for each step. The arrays are copied.
+        """Creates episodes from arrays that have one row for each step. The arrays are copied.
 
         Args:
           observations: An array, list or data frame; for a nested space, a dict or tuple of them.
-          actions: Likewise.
-          rewards: One number for each step.
-          terminated: True where an episode came to its own end.
-          truncated: True where it was ended from outside, by a time limit say.
-          episode_ids: The episode of each row, in place of the flags or beside them.
-          episode_length: Ends an episode after this many steps, for logs that have no ends.
-            In a file whose only flag is `done`, one of just this length counts as truncated.
-          observation_space: Inferred from the values if not given.
-          action_space: Likewise.
-          ignore_keys: Keys of a dict of observations to leave out. They may hold anything. One
-            that the data lacks is refused, unless `observation_space` says what must be there.
+          actions: The actions, in the same form.
+          rewards: The reward for each step's action.
+          terminated: True on a step that ended its episode in a terminal state.
+          truncated: True on a step where the episode was cut off, as by a time limit.
+          episode_ids: The episode of each row, instead of the flags or in addition to them.
+          episode_length: Ends an episode after this many steps, for logs that mark no ends.
+            In a file whose only flag is `done`, an episode of this length counts as truncated.
+          observation_space: By default, it is inferred from the observations.
+          action_space: By default, it is inferred from the actions.
+          ignore_keys: Keys to drop from a dict of observations. They may hold anything. A key
+            that the data lacks is an error, unless you give `observation_space`.
+
+        Returns:
+          The episodes.
+
+        Raises:
+          DataError: The arrays are empty or inconsistent, or do not fit their spaces.
+          ConfigError: `episode_length` is not a positive integer.
         """
         given = {"obs": observations, "actions": actions, "rewards": rewards}
         optional = {"terminated": terminated, "truncated": truncated, "id": episode_ids}
@@ -95,9 +102,15 @@ class Episodes:
         action_space: spaces.Space | None = None,
         ignore_keys: Iterable[Any] = (),
     ) -> "Episodes":
-        """Reads a file, a folder, a glob or a list of them. The content decides the format.
+        """Reads a file, a folder, a glob or a list of them, and detects the format.
 
         The other arguments are those of `from_arrays`.
+
+        Returns:
+          The episodes.
+
+        Raises:
+          DataError: No file matches, or one cannot be read or has invalid data.
         """
         paths = [path] if isinstance(path, str | os.PathLike) else list(path)
         names = [os.fspath(each) for each in paths]
@@ -178,7 +191,11 @@ class Episodes:
         )
 
     def save(self, path: PathLike) -> None:
-        """Writes one `.npz` file, which `load` and `--data` read back exactly."""
+        """Writes one `.npz` file, which `load` and `--data` read back exactly.
+
+        Raises:
+          DataError: The file cannot be written.
+        """
         cut = np.zeros(self.steps, bool)
         cut[self.ends[~self.finished] - 1] = True
         data = {"obs": self.observations, "actions": self.actions, "rewards": self.rewards}

@@ -15,7 +15,9 @@ from tfrl.specs.spaces import Layout
 
 
 class GraphEnv(gymnasium.Env):
-    """Set the two spaces, and write three pure functions of `[B, ...]` tensors.
+    """An environment written in TensorFlow, so that a whole rollout compiles into one call.
+
+    In a subclass, set the two spaces and write three pure functions of `[B, ...]` tensors.
 
     `state` is any nest of tensors. `noise` is float32 `[B, noise_size]`, uniform in [0, 1).
     The result is also an ordinary Gymnasium environment, which is how it is evaluated.
@@ -25,15 +27,15 @@ class GraphEnv(gymnasium.Env):
     max_episode_steps: int | None = None
 
     def initial(self, noise: tf.Tensor) -> Any:
-        """The state at an episode's start."""
+        """Returns the state at the start of an episode."""
         raise NotImplementedError
 
     def observe(self, state: Any) -> Any:
-        """Observations, nested like the space."""
+        """Returns the observations, nested like the space."""
         raise NotImplementedError
 
     def transition(self, state: Any, action: Any, noise: tf.Tensor) -> tuple[Any, Any, Any]:
-        """The next state, the reward `[B]`, and whether the episode terminated `[B]`."""
+        """Returns the next state, the reward `[B]`, and whether the episode terminated `[B]`."""
         raise NotImplementedError
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:

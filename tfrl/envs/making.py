@@ -22,7 +22,14 @@ from tfrl.envs.vector import FirstOfVector
 
 
 class EnvContext(dict):
-    """`env_config`, and which environment this is: worker 0 is the driver."""
+    """The `env_config` dict, with attributes that say which copy of the environment this is.
+
+    Attributes:
+      worker_index (int): 0 in the main process, and 1 to `num_workers` on Ray workers.
+      vector_index (int): The index of this copy within its worker.
+      num_workers (int): The number of Ray workers.
+      recreated_worker (bool): Whether this worker replaces one that failed.
+    """
 
     remote = False  # An environment is never an actor of its own.
 

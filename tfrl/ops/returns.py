@@ -25,9 +25,23 @@ def gae(
     lam: Any,
     successors: Any = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Generalised advantage estimation (Schulman et al. 2016): `(advantages, targets)`.
+    """Computes generalised advantage estimates (Schulman et al. 2016).
 
-    `gamma` and `lam` are numbers, or arrays with one for each column.
+    Args:
+      rewards: `[T, B]`, the reward for each step's action.
+      values: `[T, B]`, the value of each step's observation.
+      next_values: `[T, B]`, the value of the observation that followed, even after a truncation.
+      terminated: `[T, B]`, true where an episode terminated, which stops bootstrapping.
+      truncated: `[T, B]`, true where an episode was cut off.
+      gamma: The discount factor: a number, or one for each sequence.
+      lam: GAE's lambda, in the same form.
+      successors: `[B]`, the index of the sequence that continues each one in time, or -1.
+
+    Returns:
+      The advantages and the value targets, each `[T, B]` and without a gradient.
+
+    Raises:
+      ValueError: The arrays are not all `[T, B]`.
     """
     (rewards, values, next_values), terminated, ended = _checked(
         (rewards, values, next_values), terminated, truncated
@@ -52,10 +66,22 @@ def vtrace(
     clip_c: float = 1.0,
     clip_pg_rho: float = 1.0,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """V-trace (Espeholt et al. 2018): `(targets, advantages)`.
+    """Computes V-trace targets (Espeholt et al. 2018). The first five arguments are as in `gae`.
 
-    `log_rhos` is log pi(a) - log mu(a). With `lam < 1` an advantage looks ahead to a mix of the
-    next target and the next value, so that on-policy it equals GAE's.
+    Args:
+      log_rhos: `[T, B]`, the log importance ratios, log pi(a) - log mu(a).
+      gamma: The discount factor.
+      lam: Below 1, an advantage looks ahead to a mix of the next target and the next value, so
+        that on-policy it equals GAE's.
+      clip_rho: The upper limit on the importance weight of a TD error.
+      clip_c: The upper limit on the importance weight of a trace.
+      clip_pg_rho: The upper limit on the importance weight of an advantage.
+
+    Returns:
+      The value targets and the advantages, each `[T, B]`. This is the reverse of `gae`'s order.
+
+    Raises:
+      ValueError: The arrays are not all `[T, B]`.
     """
     (rewards, values, next_values, log_rhos), terminated, ended = _checked(
         (rewards, values, next_values, log_rhos), terminated, truncated

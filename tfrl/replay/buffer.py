@@ -222,7 +222,7 @@ def require_room(spec: ReplaySpec, task: Task, machines: int = 1) -> None:
     free = psutil.virtual_memory().available * machines
     if needed > free:
         raise ConfigError(
-            f"Replay of {spec.capacity:,} rows needs {needed:,.0f} bytes "
+            f"Replay of {spec.capacity:,} steps needs {needed:,.0f} bytes "
             f"({needed / 1e9:.1f} GB), and {free / 1e9:.1f} GB of memory is free. Lower "
             f"`replay_capacity` to {int(0.8 * spec.capacity * free / needed):,} or less."
         )

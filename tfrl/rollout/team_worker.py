@@ -174,7 +174,8 @@ class TeamWorker:
             try:
                 if turn.info.get(MASK_KEY) is not None and not seats.task.mask_fields:
                     raise DataError(
-                        f"`info` has an {MASK_KEY!r}, which it lacked at first. Give it always."
+                        f"`info` has an {MASK_KEY!r}, which it lacked at first. Include it in "
+                        "every `info`, from the reset on."
                     )
                 obs = role.observation(turn.agent, turn.obs, mask)
                 seats.add(seat, turn, with_critics(obs, central))

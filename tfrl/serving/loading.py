@@ -21,12 +21,19 @@ from tfrl.storage import checkpoint
 
 
 def load_policy(source: str | Path, agent: Any = None) -> Policy:
-    """A policy from an export, a run directory, a checkpoint or a server.
+    """Loads a policy from an export, a run directory or a checkpoint, or connects to a server.
 
     Args:
       source: A path, or a server's address: `http://HOST:8501/v1/models/NAME` or
-        `grpc://HOST:8500/NAME`. See docs/serving.md for versions, deadlines and TLS.
+        `grpc://HOST:8500/NAME`. The serving reference covers versions, deadlines and TLS.
       agent: With several agents, the id of the one to act for. Keep one state for each.
+
+    Returns:
+      The policy.
+
+    Raises:
+      CheckpointError: The source is missing or damaged, or the server lacks the model.
+      ConfigError: `agent` is needed but missing, or is given for a single-agent policy.
     """
     policies = load_policies(source)
     role = policies[0].description.role
@@ -61,10 +68,20 @@ def _roles(saved: checkpoint.Checkpoint) -> list[Role | None]:
 
 
 def export(source: str | Path, export_dir: str | Path, format: str = "saved_model") -> Path:
-    """Exports a run or a checkpoint as the next version in `export_dir`, and gives its path.
+    """Exports a trained policy as the next numbered version in a directory.
 
-    `format` is `saved_model`, `litert` or `onnx`. With several agents, each policy gets a
-    directory of versions in `export_dir`, and that is the path.
+    Args:
+      source: A checkpoint, or a run directory, whose newest checkpoint is used.
+      export_dir: The directory of versions. It can hold only one format.
+      format: `saved_model`, `litert` or `onnx`.
+
+    Returns:
+      The path of the new version. With several agents, it is `export_dir`, in which each policy
+        has its own directory of versions.
+
+    Raises:
+      ConfigError: The format is unknown or differs from the directory's, or `source` is an export.
+      CheckpointError: The checkpoint cannot be read, or the export fails its checks.
     """
     path = _path(source)
     if address.is_address(source) or (

@@ -13,12 +13,13 @@ Run = Callable[[str, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 
 class Policy:
-    """Raw observations in, members of the action space out. It keeps no episode's state.
+    """A trained policy, which maps raw observations to actions. Get one from `load_policy`.
 
-    `run(signature, inputs)` calls one of the export's signatures on batch-first arrays.
+    It keeps no state between calls, so one policy can play many episodes at once.
     """
 
     def __init__(self, description: Description, run: Run) -> None:
+        """`run(signature, inputs)` calls one of the export's signatures on batch-first arrays."""
         self.description, self.run = description, run
         self.observation_space = description.task.obs.space
         self.action_space = description.task.action.space
@@ -29,7 +30,7 @@ class Policy:
         self._asked: float | None = None  # The last `target_return`, to warn of each only once.
 
     def seed(self, seed: int | None) -> None:
-        """Makes `explore=True` repeatable."""
+        """Seeds the sampling of actions, which makes `explore=True` reproducible."""
         self._random = np.random.default_rng(seed)
 
     def act(
@@ -42,15 +43,23 @@ class Policy:
         prev_action: Any = None,
         target_return: float | None = None,
     ) -> tuple[Any, np.ndarray]:
-        """Chooses an action, and returns it with the state to pass to the next call.
+        """Chooses an action.
 
         Args:
-          obs: One observation, as the environment gave it.
-          state: What the last call returned. None starts an episode.
-          reward: What the last action earned. Needed only by a model that reads it.
-          explore: Samples instead of acting greedily.
-          prev_action: What was really applied, if not the last call's action.
-          target_return: The return that a Decision Transformer is asked for.
+          obs: One observation, as the environment returned it.
+          state: The state that the last call returned. None starts an episode.
+          reward: The reward for the last action. It is needed only with `model.use_prev_reward`,
+            and by a Decision Transformer.
+          explore: Samples the action instead of acting greedily.
+          prev_action: The action that was really applied, if it differs from the last call's.
+          target_return: The return to ask a Decision Transformer for.
+
+        Returns:
+          The action, and the state to pass to the next call.
+
+        Raises:
+          DataError: `obs` or `state` is invalid, or a needed `reward` is missing.
+          ConfigError: `target_return` is given, but this is not a Decision Transformer.
         """
         about, task = self.description, self.description.task
         leaves = [leaf[None] for leaf in task.obs.flatten(obs)]

@@ -88,7 +88,7 @@ def _rewind(metrics: Path, iteration: int) -> dict[str, Any] | None:
         if count == lines:
             file.truncate(size)
         else:  # Damage in the middle must not take the later results with it.
-            _log.warning("Lines of %s that are damaged are dropped: %d.", metrics, lines - count)
+            _log.warning("Damaged lines of %s are dropped: %d.", metrics, lines - count)
             file.seek(0)
             with files.replacing(metrics) as mended:
                 mended.writelines(line for line in file if _kept(line, iteration))

@@ -38,7 +38,10 @@ _log = logging.getLogger("tfrl")
 
 
 class Algorithm:
-    """Made by `config.build()` or `tfrl.restore`. Leaving a `with` block calls `stop()`."""
+    """An algorithm in training, from `config.build()` or `tfrl.restore`.
+
+    Use it in a `with` block, which calls `stop()` at its end.
+    """
 
     team: Team = {}  # noqa: RUF012  With several agents.
 
@@ -93,7 +96,16 @@ class Algorithm:
         return make_actor, learner(config, network), pkgutil.resolve_name(config.plan_class)
 
     def train(self) -> dict[str, float]:
-        """Runs one iteration, and gives its result: a flat dict of plain numbers."""
+        """Runs one iteration of sampling and learning.
+
+        Returns:
+          The result, a flat dict of numbers.
+
+        Raises:
+          DataError: The environment returned an invalid value, such as NaN.
+          WorkerError: An environment raised an exception, or the workers could not be replaced.
+          Error: The algorithm has been stopped.
+        """
         if self._stopped:
             raise Error("This algorithm has been stopped; build or restore another.")
         config, stats = self.config, self.stats
@@ -225,19 +237,29 @@ class Algorithm:
 
     @functools.cached_property
     def policy(self) -> Policy:
-        """Acts with the current weights, like a loaded policy."""
+        """A policy that acts with the current weights."""
         return live_policy(self.network, self.config)
 
     @property
     def learner_thread(self) -> threading.Thread | None:
+        """The thread that learns in the background, or None if there is none."""
         return self.plan.learner_thread
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        """The network's weights and normalisers, by name."""
+        """Returns the network's weights and normaliser statistics, by name."""
         with self.plan.lock:
             return weights.get_weights(self._variables)
 
     def set_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        """Sets the weights of the learner and the workers.
+
+        Args:
+          values: What `get_weights` returned. If its value function has a different shape, only
+            the policy is set, with a warning.
+
+        Raises:
+          ConfigError: A weight is missing, is unknown or has the wrong shape.
+        """
         with self.plan.lock:
             weights.set_weights(self._variables, self._with_fitting_value(values, self._variables))
             self.plan.weights_changed()
@@ -271,19 +293,41 @@ class Algorithm:
         if critic_shapes(given) == critic_shapes(own):
             return given
         _log.warning(
-            "These weights' value function has another shape, so only their policy is set."
+            "These weights have a value function of a different shape, so only their policy is set."
         )
         policy = {name: given[name] for name in given.keys() - value_part(given)}
         return policy | {name: own[name].numpy() for name in value_part(own)}
 
     def foreach_env(self, fn: Callable[[Any], Any], *, remember: bool = True) -> list[Any]:
-        """Calls `fn(env)` on every environment and, if `remember`, on any replaced worker's."""
+        """Calls a function on every training environment.
+
+        Args:
+          fn: A function that takes an environment.
+          remember: Repeats the call, in order with the others, on a worker that replaces a failed
+            one. Pass False if `fn` only reads.
+
+        Returns:
+          The result of each call.
+
+        Raises:
+          ConfigError: The algorithm learns from files, and has no environments.
+        """
         if not isinstance(self.plan, SamplingPlan):
             raise ConfigError(f"{self.config.algo} learns from files, and has no environments.")
         return self.plan.foreach_env(fn, remember)
 
     def save(self, path: str | Path) -> Path:
-        """Writes a checkpoint into the directory `path`, replacing one that is there."""
+        """Saves a checkpoint.
+
+        Args:
+          path: The directory to write. A checkpoint that is already there is replaced.
+
+        Returns:
+          The checkpoint's path.
+
+        Raises:
+          CheckpointError: The checkpoint cannot be written.
+        """
         path = Path(path).expanduser()
         self._copy()(path)
         return path
@@ -310,7 +354,7 @@ class Algorithm:
         return lambda path: checkpoint.write(path, to_plain(self.config), *parts)
 
     def export(self, export_dir: str | Path, format: str = "saved_model") -> Path:
-        """Writes the next version in `export_dir`, as `tfrl.export` does, and gives its path."""
+        """Exports the current weights as `tfrl.export` does, and returns the version's path."""
         with self.plan.lock:
             return export_network(self.network, self.config, export_dir, format)
 

@@ -46,7 +46,7 @@ class FirstEnv:
             team_setup.refuse_team_settings(config)
             self.task = Task.of(self._env, config.ignore_keys, getattr(config, "critic_keys", ()))
         if shows_atari_screen(self._env):
-            _log.warning("These are Atari's raw frames. For the usual ones, set wrappers=[atari].")
+            _log.warning("These are Atari's raw frames. To preprocess them, set wrappers=[atari].")
         # One that is written in TensorFlow stands for any number of copies.
         graph = sys.modules.get("tfrl.envs.graph")  # Importing it would load TensorFlow.
         self.is_graph = bool(

@@ -95,23 +95,31 @@ def train(
     callback: Callable[[Result], Any] | None = None,
     stop_at: Mapping[str, float] | None = None,
 ) -> Result:
-    """Trains until the first limit, and gives the last result.
+    """Trains until the first limit is reached. This is what `tfrl train` calls.
 
     Args:
-      config: What to train. When resuming, None means the run's own, and then the run's own limits
-        too, unless any is given.
-      run_dir: Where the config, metrics and checkpoints go. With None, nothing is kept.
-      stop_return: A mean return of the last `metrics_window` episodes.
-      stop_steps: A `timesteps_total`.
-      stop_seconds: A `time_total_s`.
-      export_dir: Gets a SavedModel at the end, as its next version.
-      export_every_s: Also exports this often while training.
+      config: The algorithm and its settings. When resuming, None means the run's own config, and
+        also its own limits unless you give any.
+      run_dir: Where to save the config, metrics and checkpoints. With None, nothing is saved.
+      stop_return: Stops at this mean return of the last `metrics_window` episodes.
+      stop_steps: Stops at this `timesteps_total`.
+      stop_seconds: Stops at this `time_total_s`.
+      export_dir: Exports the final policy here, as the next version of a SavedModel.
+      export_every_s: Also exports during training, this many seconds apart.
       resume: Continues from the newest checkpoint in `run_dir`, or starts if there is none.
       init_from: A run or checkpoint whose weights and normalisers a new run starts from.
-      callback: Called with each result. Returning True stops training.
+      callback: A function that is called with each result. It can return True to stop training.
       stop_at: Private. Limits on other keys of a result, from an RLlib file's `stop`.
 
-    SIGINT and SIGTERM save a checkpoint, then raise a `KeyboardInterrupt`.
+    Returns:
+      The last iteration's result, a flat dict of numbers.
+
+    Raises:
+      ConfigError: A setting or an argument is invalid.
+      DataError: The environment or the data has an invalid value, such as NaN.
+      WorkerError: An environment raised an exception, or the workers could not be replaced.
+      CheckpointError: The run directory or the export cannot be read or written.
+      KeyboardInterrupt: The process received SIGINT or SIGTERM. The run saves first.
     """
     limits = Limits(stop_return, stop_steps, stop_seconds, stop_at)
     if resume and run_dir is None:

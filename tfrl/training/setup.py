@@ -116,9 +116,20 @@ def _fitted(config: Config, resolved: Any, first: FirstEnv) -> tuple[Config, Con
 
 
 def restore(path: str | Path, **overrides: Any) -> "Algorithm":
-    """Continues from a checkpoint, or from a run directory's newest, with any settings changed.
+    """Loads an algorithm from a checkpoint, so that you can continue to train it.
 
     This imports the environment and classes that the stored config names: trust it like a script.
+
+    Args:
+      path: A checkpoint, or a run directory, whose newest checkpoint is used.
+      **overrides: Settings to change, such as `num_workers=0`.
+
+    Returns:
+      The algorithm. Use it in a `with` block.
+
+    Raises:
+      CheckpointError: There is no readable checkpoint at `path`.
+      ConfigError: An override is invalid.
     """
     saved = checkpoint.read(path)
     values = saved.config

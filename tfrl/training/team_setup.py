@@ -24,7 +24,7 @@ def refuse_team_settings(config: Config) -> None:
 
 def find_team(config: Config, game: Game) -> Team:
     if not isinstance(config, SyncSettings):
-        why = "its replay has a column for each environment, not for each agent"
+        why = "its replay buffer stores environments in lockstep, not agents that take turns"
         why = "its queue serves one learner" if config.is_asynchronous else why
         raise ConfigError(
             f"This environment has several agents, which {config.algo} cannot train: {why}. Use "
