@@ -33,9 +33,9 @@ py_binary(
     py_test(
         name = name,
         size = "enormous",
-        srcs = ["tools/run_pytest.py"] + glob(["tests/**/*.py", "examples/**/*.py"]),
+        srcs = ["tools/notebook.py", "tools/run_pytest.py"] + glob(["tests/**/*.py", "examples/**/*.py"]),
         args = ["-m", "'%s'" % marks],
-        data = ["README.md", "pyproject.toml"] + glob(
+        data = ["CHANGELOG.md", "README.md", "pyproject.toml"] + glob(
             ["benchmarks/**", "docs/**", "examples/**", "tests/**"],
             exclude = ["**/*.pyc"],
         ),

@@ -3,16 +3,19 @@ PYTHON ?= python3
 # A command to run the tests under, such as a network sandbox.
 SANDBOX ?=
 
-.PHONY: bench demo test test-all test-fast
+.PHONY: bench demo docs test test-all test-fast
 
 demo: .venv/.installed
 	.venv/bin/tfrl train --algo=ppo --env=tfrl/StatelessCartPole-v0 --model=gtrxl \
 		--stop_return=150 --stop_steps=500000 --export_dir=serving/demo
 	.venv/bin/tfrl evaluate --policy=serving/demo --episodes=20
 
+docs: .venv-dev/.installed
+	.venv-dev/bin/mkdocs build --strict
+
 test: MARKS = not thorough
 test-fast: MARKS = not thorough and not slow
-test test-all test-fast: .venv-dev/.installed
+test test-all test-fast: .venv-dev/.installed docs
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy

@@ -37,7 +37,7 @@ from tfrl.training import setup
 
 ROOT = Path(__file__).parent.parent
 QUICK_START = ROOT / "docs/quick-start.md"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Commands that install, need other programs, measure, or are the tests' own business.
 NOT_RUN = re.compile(
     r"(pip|git|make|bazel|docker|ray|sbatch|tensorboard|pytest) "
