@@ -8,6 +8,7 @@ theme:
   name: material
   font: false # The site loads nothing from other hosts.
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+extra_css: [site.css]
 
 validation:
   omitted_files: warn
@@ -32,6 +33,7 @@ plugins:
             members: false
             members_order: source
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
@@ -40,7 +42,7 @@ nav:
   - Home: index.md
   - Getting started:
       - quick-start.md
-      - tutorial.md
+      - Tutorial: tutorial.md
       - choosing.md
       - from-stable-baselines3.md
       - migrating-from-rllib.md

@@ -173,10 +173,10 @@ class PPOSettings(SyncSettings):
     """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
     minibatch_size: Count | None = None
     """Time steps in each gradient step. The default is a quarter of the batch, or an eighth if the
-    critic is separate and the batch has 2,048 steps or more. Long episodes get 512."""
+    critic is separate and the batch has 2,048 steps or more. With a memory, PPO may choose 512."""
     num_epochs: Epochs = 10
-    """The number of passes over each batch. The default is 4 if the value function shares the
-    policy's network, and 3 for long episodes."""
+    """The number of passes over each batch. If the value function shares the policy's network, PPO
+    chooses 4, or 3 when it lengthens the sequences."""
     clip_param: Schedule = 0.2
     """PPO's clipping range for the probability ratio, or a schedule."""
     lr_kl_target: Schedule | None = None
