@@ -73,8 +73,8 @@ def test_the_tutorial_does_what_it_says(tmp_path):
         path.parent.name: json.loads(path.read_text().splitlines()[-1])["episode_reward_mean"]
         for path in tmp_path.glob("runs/**/metrics.jsonl")
     }
-    assert returns.pop("mlp") < 0.7
-    assert len(returns) == 3 and min(returns.values()) > 0.9
-    assert "1. needs_memory" in output
+    assert max(returns["mlp"], returns["mlp-2"]) < 0.7, output
+    assert min(returns["gru"], returns["gru-2"]) > 0.9, output
+    assert "1. needs_memory" in output and "--model=gru" in output
     assert (tmp_path / "curves.png").exists()
     assert re.findall(r"Cue (\d): door (\d)", output) == [("0", "0"), ("1", "1")]
