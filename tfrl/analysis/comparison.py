@@ -71,7 +71,8 @@ def compare(paths: Sequence[str | Path], metric: str = "episode_reward_mean") ->
     found = []
     for runs, name in zip(groups, names, strict=True):
         is_alone = sum(Path(other).is_relative_to(name) for other in names) == 1
-        name = os.path.relpath(name) if is_alone else str(runs[0].path) + ", ..." * (len(runs) > 1)
+        others = f" (+{len(runs) - 1})" * (len(runs) > 1)
+        name = os.path.relpath(name) if is_alone else f"{runs[0].path}{others}"
         found.append(_group(name, runs, metric, differ))
     return sorted(found, key=lambda group: -group.mean)
 

@@ -9,6 +9,7 @@ Runs that differ only in their seed make one group.
 import dataclasses
 import itertools
 import json
+from typing import Any
 
 from absl import flags
 from rich import box
@@ -20,8 +21,12 @@ from tfrl.analysis import comparison
 from tfrl.base.errors import ConfigError
 from tfrl.bin import common
 from tfrl.bin.common import FLAGS
+from tfrl.configs import plain
+from tfrl.training import defaults
 
 _ALL_PAIRS = 5  # With more groups than this, each is tested against the best alone.
+_MOST_SETTINGS = 4  # Another model or task makes a run choose a dozen other settings.
+_FIRST = "algo", "env", "model.name"
 
 
 def define_flags() -> None:
@@ -50,9 +55,8 @@ def main(paths: list[str]) -> None:
     table.add_column("Settings that differ", overflow="fold")
     for x in groups:
         interval = "-" if x.low is None else f"{x.low:.4g} to {x.high:.4g}"
-        differing = " ".join(f"{k}={str(v).replace(' ', '')}" for k, v in x.settings.items())
         cells = x.name, x.runs, f"{x.mean:.4g}", interval, f"{x.steps:,.0f}", f"{x.seconds:,.0f}"
-        table.add_row(*(Text(str(cell)) for cell in (*cells, differing)))
+        table.add_row(*(Text(str(cell)) for cell in (*cells, _shown(x.settings))))
     console = Console()
     console.print(table) if console.is_terminal else Console(width=200).print(table)
     for a, b in alike:
@@ -62,6 +66,16 @@ def main(paths: list[str]) -> None:
             else "the gap may be luck"
         )
         print(f"These seeds cannot tell {a.name} and {b.name} apart: {why}. Add seeds.")
+
+
+def _shown(settings: dict[str, Any]) -> str:
+    """What the user is most likely to have changed comes first."""
+    chosen = {*defaults.CHOSEN, *(f"model.{key}" for key in defaults.CHOSEN_IN_MODEL)}
+    chosen.update(*(cls.if_absent for cls in plain.CONFIGS.values()))
+    keys = sorted(settings, key=lambda key: (key not in _FIRST, key in chosen))
+    words = [f"{key}={str(settings[key]).replace(' ', '')}" for key in keys[:_MOST_SETTINGS]]
+    rest = len(keys) - len(words)
+    return " ".join(words) + (f", and {rest} more in --json" if rest else "")
 
 
 def run() -> None:
