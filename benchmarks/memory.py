@@ -52,7 +52,7 @@ TASKS = {
 POPGYM = list(TASKS)
 TASKS |= {f"{name}-mlp": task._replace(model="mlp", steps=300_000) for name, task in TASKS.items()}
 TASKS |= {
-    f"TMaze{length}": Task("tfrl/TMazeGraph-v0", 4 * 10**6, None, "lru", {"length": length})
+    f"TMaze{length}": Task("tfrl/TMaze-v0", 4 * 10**6, None, "lru", {"length": length})
     for length in (250, 1000)
 }
 
