@@ -76,7 +76,7 @@ def fixed_settings(config: Any, team: Team) -> dict[str, Any]:
     is_central = any(CENTRAL_KEY in task.critic_spaces for task in team.values())
     values: dict[str, Any] = _OFF | {"central_critic": is_central, "whole_rounds": True}
     if config.self_play and "entropy_coeff" not in config.model_fields_set:
-        values["entropy_coeff"] = 0.05  # Or both sides settle on a few lines of play.
+        values["entropy_coeff"] = 0.2  # Or both sides settle on a few lines of play.
     if any(task.continuous for task in team.values()) and hasattr(config, "adaptive_horizon"):
         values["adaptive_horizon"] = config.adaptive_horizon  # So that it is not chosen.
     return values | ({"separate_critic": True} if is_central else {})
