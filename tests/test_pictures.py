@@ -1,4 +1,5 @@
 import dataclasses
+import os
 
 import gymnasium as gym
 import numpy as np
@@ -21,7 +22,7 @@ from tfrl.specs import pictures
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.spaces import Layout
 from tfrl.specs.task import Task
-from tfrl.training import defaults
+from tfrl.training import defaults, runtime
 from tfrl.training.setup import start_from
 
 
@@ -236,3 +237,10 @@ def test_ppo_learns_from_pictures_and_its_export_agrees(side, is_shown, tmp_path
         policy = tfrl.load_policy(algo.export(tmp_path))
     score = tfrl.evaluate(policy, 1000, env=lambda _: Spot(side, is_shown), seed=0)
     assert score["episode_reward_mean"] == pytest.approx(1 if is_shown else 0.5, abs=0.08)
+
+
+@pytest.mark.parametrize(("shape", "expected"), [((84, 84, 4), "1"), ((10, 10, 4), None)])
+def test_only_frames_ask_for_onednn(shape, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TF_NUM_INTRAOP_THREADS": "1"})
+    runtime.prepare(tiny(), Task(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2)))
+    assert os.environ.get("TF_ENABLE_ONEDNN_OPTS") == expected

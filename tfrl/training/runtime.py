@@ -33,6 +33,9 @@ _ONE_MODULE = {"--xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitte
 
 def prepare(config: Config, task: Task) -> None:
     _use_cache()
+    if any(picture and picture.is_frame for picture in config.model.pictures_in(task.obs)):
+        # By itself, TensorFlow uses it only with AVX-512, yet it doubles AVX2's convolutions too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     require_keras()
     _size_threads(config, task)
     _share_gpus()
