@@ -222,6 +222,19 @@ def test_tfrls_own_ray_is_private_and_nothing_outlives_stop(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"0-0", "1-0", "1-1", "1-2", "1-3"}
 
 
+def test_a_ray_that_fails_to_start_is_cleared_away_and_tried_once_more(monkeypatch):
+    left = []
+
+    def init(*_, **__):
+        left.append(psutil.Popen(["sleep", "60"]))
+        raise Exception("The current node timed out")
+
+    monkeypatch.setattr(ray, "init", init)
+    with pytest.raises(tfrl.WorkerError, match=r"Ray did not start.*timed out"):
+        tiny(num_workers=1).build()
+    assert len(left) == 2 and not any(process.is_running() for process in left)
+
+
 def test_a_ray_that_could_not_be_kept_private_is_not_started(monkeypatch):
     monkeypatch.setattr(ray, "__version__", "3.0.0.dev0")
     with pytest.raises(tfrl.ConfigError, match=r"Ray 3\.0\.0\.dev0 .* call ray\.init\(\) first"):

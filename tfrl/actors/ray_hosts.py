@@ -226,19 +226,11 @@ def connected(address: str | None, cpus: int, shows_output: bool = True) -> Iter
         if address:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=shows_output)
         else:
-            with private_settings(), _sigterm_blocked():
-                ray.init(
-                    "local",
-                    num_cpus=cpus,
-                    num_gpus=0,
-                    include_dashboard=False,
-                    log_to_driver=shows_output,
-                    logging_level=logging.ERROR,
-                )
+            _start_locally(cpus, shows_output)
     except ConfigError:
         raise
     except (ConnectionError, ValueError) as error:
-        raise WorkerError(f"Cannot reach Ray at {address or 'this machine'}: {error}") from None
+        raise WorkerError(f"Cannot reach Ray at {address}: {error}") from None
     started = set(psutil.Process().children()) - before
     try:
         with contextlib.nullcontext() if address else _reaped(_family(started)):
@@ -249,6 +241,28 @@ def connected(address: str | None, cpus: int, shows_output: bool = True) -> Iter
         _kill([process for process in started if _runs_python(process)])
         ray.shutdown()
         _kill(family)
+
+
+def _start_locally(cpus: int, shows_output: bool) -> None:
+    """Tries twice: on a busy machine one of Ray's processes now and then fails to come up."""
+    before = set(psutil.Process().children())
+    with private_settings(), _sigterm_blocked():
+        for _ in range(2):
+            try:
+                ray.init(
+                    "local",
+                    num_cpus=cpus,
+                    num_gpus=0,
+                    include_dashboard=False,
+                    log_to_driver=shows_output,
+                    logging_level=logging.ERROR,
+                )
+                return
+            except Exception as error:  # Ray raises this very class, and leaves its processes.
+                _kill(_family(set(psutil.Process().children()) - before))
+                ray.shutdown()
+                reason = str(error)
+    raise WorkerError(f"Ray did not start on this machine: {reason}")
 
 
 def _runs_python(process: psutil.Process) -> bool:

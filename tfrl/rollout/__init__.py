@@ -1,1 +1,1 @@
-"""Sampling: the fragment, the worker that fills it, and the pool that keeps workers alive."""
+"""Sampling: the workers that play environments and fill fragments."""

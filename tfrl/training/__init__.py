@@ -1,1 +1,1 @@
-"""Execution plans, the Algorithm object, checkpoints, runs and evaluation."""
+"""Building an algorithm from a config, the Algorithm object, runs and evaluation."""
