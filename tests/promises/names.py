@@ -34,13 +34,10 @@ MEMBERS = {
     **{f"tfrl.compat.rllib.learners:Joined{algo}": "loss" for algo in ("PG", "A2C", "PPO")},
     **{
         f"tfrl.algos.{algo.lower()}:{algo}Learner": "loss"
-        for algo in ("PG", "A2C", "A3C", "PPO", "IMPALA", "DQN")
+        for algo in ("PG", "A2C", "A3C", "PPO", "IMPALA", "DQN", "SAC")
     },
 }
-PRIVATE = {
-    "tfrl.train(stop_at=None)",
-    "tfrl.training.algorithm.Algorithm.foreach_env(remember=True)",
-}
+PRIVATE = {"tfrl.train(stop_at=None)"}
 
 
 def current():

@@ -15,17 +15,23 @@ from pathlib import Path
 import numpy as np
 
 import tfrl
-from tests.helpers import ROOT, shake, tiny, train_until_update
+from tests.helpers import ROOT, SMALL, cli, shake, tiny, train_until_update
 from tests.offline.tasks import log_of
 from tests.promises import names, stored
 from tfrl.compat import rllib
 from tfrl.serving.layout import MODEL_FILES
 
-MIXED = "tests.promises.stored:Mixed"
+MIXED, RECALL = "tests.promises.stored:Mixed", "tfrl/Recall-v0"
 STEPS, SECOND_EPISODE = 16, 11  # The first episode outlasts every window here.
 LAYERS = {"hidden": [4], "use_prev_reward": True}
 OFFLINE = {"data": stored.DATA, "seed": 0, "xla": False, "updates_per_iteration": 2}
 OFFLINE |= {"train_batch_size": 8, "holdout": 0}
+CRITIC = {"critic_width": 4}
+SHAKES = {"sac-gru": 0.1, "ppo-lru-grid": 0.02}  # More would saturate their actions.
+EXPERIMENT = (
+    "--env=CartPole-v1 --algo=a2c --set=compile=false --set=model.hidden=[4] "
+    "--set=train_batch_size=512 --stop_steps=1"
+)
 
 
 def configs():
@@ -34,9 +40,16 @@ def configs():
     dnc = tfrl.DNCConfig(units=4, num_cells=3, cell_size=2, num_read_heads=1, **LAYERS)
     replay = {"exact_resume": True, "replay_capacity": 80, "timesteps_per_iteration": 40}
     return {
-        "ppo-gtrxl": tiny("ppo", gtrxl, env=MIXED),
-        "a2c-dnc": tiny("a2c", dnc, env=MIXED),
-        "dqn-mlp": tiny("dqn", tfrl.MLPConfig(hidden=[4], head_hidden=[4]), **replay),
+        "ppo-gtrxl": tiny("ppo", gtrxl, env=MIXED, **CRITIC),
+        "a2c-dnc": tiny("a2c", dnc, env=MIXED, **CRITIC),
+        "dqn-mlp": tiny("dqn", tfrl.MLPConfig(hidden=[8], head_hidden=[8]), env=RECALL, **replay),
+        "sac-gru": tiny(
+            "sac", "gru", env="Pendulum-v1", checkpoint_replay=True, replay_capacity=200
+        ),
+        "ppo-lru-grid": tiny(
+            "ppo", "lru", env="tests.promises.stored:Grid", exploration_bonus=True
+        ),
+        "ppo-lru": tfrl.PPOConfig(env=RECALL, model=SMALL["lru"], seed=0, xla=False),
         "bc-lstm": tfrl.BCConfig(
             model=tfrl.LSTMConfig(units=4, **LAYERS), rollout_fragment_length=4, **OFFLINE
         ),
@@ -60,17 +73,29 @@ def record(scratch):
     for name, config in configs().items():
         with config.build() as algo:
             train_until_update(algo)
-            shake(algo, 0.5)
+            shake(algo, SHAKES.get(name, 0.5))
             algo.save(f"checkpoints/{name}")
             policies[f"checkpoints/{name}"] = steps_of(algo.policy)
 
-    config = tiny("ppo", tfrl.GRUConfig(units=4, **LAYERS), env=MIXED, keep_checkpoints=1)
+    with tiny("ppo", "gru", env="tests.promises.stored:Pair", **CRITIC).build() as algo:
+        train_until_update(algo)
+        shake(algo, 0.2)
+        algo.save("team/checkpoint")
+    tfrl.export("team/checkpoint", "team/export")
+    for agent in "speaker", "listener":
+        steps = steps_of(tfrl.load_policy("team/checkpoint", agent))
+        policies |= {f"team/{kind}#{agent}": steps for kind in ("checkpoint", "export")}
+
+    for command in "train --seeds=1,2 --run_dir=seeds", "tune --trials=1 --run_dir=search":
+        cli(f"{command} {EXPERIMENT}", Path.cwd()).check_returncode()
+
+    config = tiny("ppo", tfrl.GRUConfig(units=4, **LAYERS), env=MIXED, keep_checkpoints=1, **CRITIC)
     with config.build() as algo:
         shake(algo, 0.5)
         algo.save(scratch)
     tfrl.train(config, run_dir="run", init_from=scratch, stop_steps=30)
-    for path in [*Path("run").glob("events.*"), *Path("run").glob(".lock")]:
-        path.unlink()  # TensorBoard's format, with the host in its name; and no part of a run.
+    for path in [*Path().rglob("events.*"), *Path().rglob(".lock"), *Path().rglob("*.log")]:
+        path.unlink()  # They name the host or its paths, and tfrl never reads them.
     policies["run"] = steps_of(tfrl.load_policy("run"))
     for format in MODEL_FILES:
         tfrl.export("run", f"exports/{format}", format)
@@ -93,14 +118,17 @@ def steps_of(policy):
     space, random, steps = policy.observation_space, np.random.default_rng(0), []
     env = stored.Mixed()
     env.reset(seed=0)
+    space.seed(0)
     for t in range(STEPS):
-        is_mixed = space.shape is None
-        obs = env.observe() if is_mixed else random.normal(0, 0.1, space.shape)
+        if space.shape is None:
+            obs = env.observe()
+        else:
+            obs = random.normal(0, 0.1, space.shape) if space.dtype.kind == "f" else space.sample()
         step = {"is_first": t in (0, SECOND_EPISODE), "reward": round(random.normal(), 2)}
         steps.append(step | {"obs": stored.as_lists(space, obs)})
     actions = stored.replay(policy, steps)
     if len({json.dumps(action) for action in actions}) < 2:
-        sys.exit("A policy always takes one action, which would prove nothing. Change its seed.")
+        sys.exit(f"The policy for {space} always takes one action. Change its seed.")
     return [step | {"action": action} for step, action in zip(steps, actions, strict=True)]
 
 

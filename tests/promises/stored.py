@@ -1,6 +1,6 @@
 """What each release stored, and how its recorded actions are replayed.
 
-The stored configs name `Mixed` by this module's path, so neither may be renamed.
+The stored configs name their environments by module and class, so neither may be renamed.
 """
 
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
+import tfrl
+from tests.games import Signal
 from tests.helpers import Toy
 from tfrl.specs.spaces import Layout
 
@@ -35,6 +37,29 @@ class Mixed(Toy):
         obs = super().observe()
         obs["action_mask"][self.np_random.integers(3)] = 1
         return obs
+
+
+class Grid(Toy):
+    def __init__(self, config=None):
+        super().__init__(
+            {"obs": spaces.Box(0, 255, (5, 5, 1), np.uint8), "action": spaces.Box(-1, 1)}
+        )
+
+
+class Pair(Signal):
+    """Continuous actions, which show any change in a policy."""
+
+    def action_space(self, agent):
+        return spaces.Box(-1, 1)
+
+    def step(self, actions):
+        return super().step({agent: int(x[0] > 0) for agent, x in actions.items()})
+
+
+def load(release, path):
+    """`path` ends in `#agent` for a member of a team."""
+    path, _, agent = path.partition("#")
+    return tfrl.load_policy(release / path, agent or None)
 
 
 def recorded(release):

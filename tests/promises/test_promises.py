@@ -7,16 +7,19 @@ import numpy as np
 import pytest
 
 import tfrl
+from tests.helpers import cli
 from tests.promises import names, stored
 from tests.promises.stored import RELEASES, assert_acts_as_recorded, recorded
 from tfrl.analysis import curves
 from tfrl.compat import rllib
 from tfrl.configs import plain, text
+from tfrl.experiments import search, seeds
 from tfrl.serving.layout import MODEL_FILES
 from tfrl.storage import checkpoint
 
 NEWEST = RELEASES[-1]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+since_0_2 = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
 
 
 def each_policy(prefix=""):
@@ -60,7 +63,7 @@ def test_a_signature_may_only_grow(later, keeps):
 
 @each_policy()
 def test_a_stored_policy_takes_its_recorded_actions(release, path):
-    assert_acts_as_recorded(tfrl.load_policy(release / path), recorded(release)[path])
+    assert_acts_as_recorded(stored.load(release, path), recorded(release)[path])
 
 
 @pytest.mark.slow
@@ -93,6 +96,29 @@ def test_a_stored_checkpoint_in_rllibs_layout_is_restored(release):
         assert algo.compute_single_action(np.ones(3), explore=False).shape == (1,)
     finally:
         algo.stop()
+
+
+@pytest.mark.slow
+@since_0_2
+def test_a_stored_team_trains_on(release):
+    with tfrl.restore(release / "team/checkpoint") as algo:
+        result = algo.train()
+    assert result["training_iteration"] == 2 and "learner/listener/loss" in result
+
+
+@pytest.mark.thorough
+@since_0_2
+def test_stored_seeds_resume(release, tmp_path):
+    shutil.copytree(release / "seeds", tmp_path / "seeds")
+    assert cli("train --run_dir=seeds --resume --stop_steps=513", tmp_path).returncode == 0
+    assert [len(run.results) for run in curves.read_runs([tmp_path / "seeds"])] == [2, 2]
+
+
+@since_0_2
+def test_a_stored_search_is_finished_and_keeps_its_scores(release):
+    found = search.Search(release / "search", search.stored(release / "search"), print)
+    [(best, scores)] = found.ranking()
+    assert found.is_finished() and best.name == "trial-000" and len(scores) == 3
 
 
 @each_release
@@ -129,6 +155,8 @@ def from_the_future(file):
         ("run", "config.yaml", lambda run: tfrl.train(run_dir=run, resume=True)),
         ("run", "config.yaml", lambda run: tfrl.train(tfrl.PPOConfig(), run_dir=run, resume=True)),
         ("run", "config.yaml", lambda run: curves.read_runs([run])),
+        ("seeds", "seeds.yaml", seeds.stored),
+        ("search", "search.json", search.stored),
         ("rllib", "rllib_config.yaml", rllib.Algorithm.from_checkpoint),
         *((f"exports/{x}", "tfrl.json", tfrl.load_policy) for x in MODEL_FILES),
         (".", stored.DATA, lambda folder: tfrl.Episodes.load(folder / stored.DATA)),
