@@ -54,6 +54,15 @@ def test_each_value_has_the_targets_that_gae_gives_at_its_own_discount(truncate)
     np.testing.assert_allclose(found["reward"] * network.reward_scale(0.0), 3 * plain.mask, 1e-5)
 
 
+def test_the_rate_and_the_push_toward_every_action_fall_late_in_a_run():
+    with tfrl.PPOConfig(env="tfrl/Recall-v0", model="lru", compile=False).build() as algo:
+        early = algo.train()
+        algo.stats.timesteps = 2 * 10**6
+        late = algo.train()
+    assert early["learner/lr"] == pytest.approx(2e-3) and late["learner/lr"] <= 3.01e-4
+    assert late["learner/horizon/barrier"] == pytest.approx(early["learner/horizon/barrier"] / 6)
+
+
 def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):
     with tiny(model="gru", compile=False).build() as algo:
         assert "learner/horizon/late" in algo.train()

@@ -20,7 +20,9 @@ BANDS = "now", "soon", "late"
 _FOLLOW = 0.05  # A batch's share in a band's signal.
 _CHANCE = 0.25  # A signal below this is what chance would give.
 _FLOOR = 0.25  # The signal that every band is given credit for.
-_BARRIER = 0.003  # Keeps every action alive, so that a habit can still be broken where it is wrong.
+# Keeps every action alive, so that a habit can still be broken where it is wrong. It also sets how
+# often a trained policy slips, so it falls later on: some tasks need a thousand steps with no slip.
+BARRIER = ((0, 0.003), (1_500_000, 0.003), (1_600_000, 0.0005))
 _FEATURES = 512  # The most that `signals` reads, since its cost is cubic. The memory's come first.
 _IDLE_VALUE = 0.05  # The weight of a value that no advantage rests on at present.
 
@@ -91,7 +93,8 @@ def terms(outputs: Any, batch: Batch, actions: Any, vf_loss_coeff: float) -> Ten
     )
     expected = tf.reduce_sum(outputs.rewards * actions.raw_features(batch.rows.action), -1)
     reward_loss = tf.square(expected - batch.targets["reward"])
-    loss = vf_loss_coeff * value_loss + reward_loss + _BARRIER * outputs.policy.surprise()
+    barrier = batch.settings["horizon/barrier"] * outputs.policy.surprise()
+    loss = vf_loss_coeff * value_loss + reward_loss + barrier
     return {"loss": loss, "vf_loss": value_loss, "reward_loss": reward_loss}
 
 

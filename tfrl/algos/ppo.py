@@ -44,6 +44,8 @@ class PPOLearner(BaseLearner):
         may_damp = np.float32(adapts and self.state["has_terminated"])
         settings = self.settings(timesteps) | {"kl_coeff": kl_coeff}
         settings |= {k: np.float32(x) for k, x in self.state.items() if k.startswith("horizon/")}
+        if config.adaptive_horizon:
+            settings["horizon/barrier"] = np.float32(value_at(horizon.BARRIER, timesteps))
 
         # A minibatch is whole sequences for a memory, and otherwise any steps.
         steps = fragment.width * config.rollout_fragment_length

@@ -29,6 +29,8 @@ _SHARES = "num_envs_per_worker", "train_batch_size", "minibatch_size"
 _KL_TARGET = ((0, 0.03), (1_000_000, 0.004))
 # Exact recall needs sharp logits, which small updates would take too long to reach.
 _KL_TARGET_OF_RECALL = ((0, 0.1), (1_500_000, 0.02))
+# After exploration has faded, a high rate keeps a policy from settling on a long, exact path.
+_LR_OF_RECALL = ((0, 2e-3), (1_500_000, 2e-3), (1_600_000, 3e-4))
 
 
 def choose(
@@ -202,7 +204,7 @@ def _reach(
     # A batch holds a whole episode of each environment, so a late reward reaches its action.
     rows = 4096 if span > 64 else 2048
     values |= {"num_envs_per_worker": rows // max(span, length), "train_batch_size": rows}
-    return values | {"minibatch_size": 512, "num_epochs": 3, "lr": 2e-3}
+    return values | {"minibatch_size": 512, "num_epochs": 3, "lr": _LR_OF_RECALL}
 
 
 def _updates(
