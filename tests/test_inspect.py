@@ -136,3 +136,5 @@ def test_an_lru_shows_each_head_with_how_fast_it_fades(tmp_path, drawn):
     maps = inspect(saved(tmp_path, "lru"), tmp_path / "a.png")
     horizons = [int(each.title.split()[5].replace(",", "")) for each in maps]
     np.testing.assert_allclose(np.log(horizons), np.log([32, 127, 504, 2000]), atol=0.9)
+    for each in maps:
+        np.testing.assert_allclose(each.values.sum(1), 1, atol=1e-5)

@@ -9,8 +9,8 @@ A core is a Keras layer with
 Acting is the same call with T = 1. `tfrl.testing.check_core` tests all of this.
 
 A core may also have `inspect(inputs, is_first, state) -> (state, panels)`, for one step. `panels`
-maps a kind ("attention" or "cells") and a title to `[B, rows]`, which `tfrl inspect` then draws
-instead of the state.
+maps a kind ("attention" or "cells") and a title to `[B, rows]` between 0 and 1, which
+`tfrl inspect` then draws instead of the state.
 """
 
 import math

@@ -73,10 +73,10 @@ class LRU(keras.layers.Layer):
         squares = tf.add_n(tf.split(tf.reduce_mean(tf.square(state.matrices), 2), 2, -1))
         with tf.init_scope():  # A title is fixed while the graph is traced.
             horizons = np.exp(-self.log_rate.numpy())
-        title = "Head {}, which fades in {:,.0f} steps: the size of each row"
+        squares = tf.math.divide_no_nan(squares, tf.reduce_sum(squares, -1, keepdims=True))
+        title = "Head {}, which fades in {:,.0f} steps: each row's share of its memory"
         return state, {
-            ("cells", title.format(i + 1, horizons[i])): tf.sqrt(squares[:, i])
-            for i in range(HEADS)
+            ("cells", title.format(i + 1, horizons[i])): squares[:, i] for i in range(HEADS)
         }
 
 
