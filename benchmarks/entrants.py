@@ -75,6 +75,10 @@ CONFIGS["pong"] = tfrl.PPOConfig(
 )
 CONFIGS["spread"] = tfrl.PPOConfig(
     env=meter.spread,
+    model=tfrl.MLPConfig(hidden=[64, 64]),
+    central_critic=False,
+    agent_ids=False,
+    critic_width=64,
     num_workers=2,
     num_envs_per_worker=8,
     train_batch_size=2048,
