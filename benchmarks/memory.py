@@ -64,15 +64,23 @@ def train(task, seed, run):
         config = config.replace(evaluation_interval=25, evaluation_episodes=16)
         solved = {"stop_at": {"evaluation/episode_reward_mean": 0.99}}
     result = suite.timed_run(config, run, stop_steps=task.steps, **solved)
+    # Whether it is solved, and how to play, are decided on other episodes than are reported.
+    trial = scores(run, 10_000, 0)
+    while max(trial.values()) < 1 - MARGIN and (steps := result["curve"][-1][0]) < task.steps:
+        result = suite.timed_run(config, run, stop_steps=min(2 * steps, task.steps))
+        trial = scores(run, 10_000, 0)
+    result |= scores(run, 20_000, suite.EVALUATION_SEED)
+    return result | {"final": result[max(trial, key=trial.get)]}
+
+
+def scores(run, steps, seed):
     policy = tfrl.load_policy(run)
-    steps = tfrl.evaluate(policy, 2, seed=0)["episode_len_mean"]
-    episodes, trial = int(min(max(20_000 / steps, 20), 500)), {}
-    for key, explore in ("greedy", False), ("sampled", True):
-        played = tfrl.evaluate(policy, episodes, seed=suite.EVALUATION_SEED, explore=explore)
-        result[key] = played["episode_reward_mean"]
-        trial[key] = tfrl.evaluate(policy, episodes // 2, seed=0, explore=explore)
-    # The way of playing is chosen on other episodes than those that are reported.
-    return result | {"final": result[max(trial, key=lambda x: trial[x]["episode_reward_mean"])]}
+    length = tfrl.evaluate(policy, 2, seed=0)["episode_len_mean"]
+    episodes = int(steps / min(max(length, 40), 1000))
+    return {
+        key: tfrl.evaluate(policy, episodes, seed=seed, explore=explore)["episode_reward_mean"]
+        for key, explore in (("greedy", False), ("sampled", True))
+    }
 
 
 def table(directory):
