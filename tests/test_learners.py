@@ -269,7 +269,7 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 from tests.helpers import Toy, shake, tiny
 
-for name, model, xla in [("ppo", "gru", False), ("ppo", "mlp", True), ("dqn", "mlp", False)]:
+for name, model, xla in [("ppo", "gru", True), ("ppo", "mlp", False), ("dqn", "mlp", True)]:
     weights = []
     for count in (1, 2):
         sizes = {"train_batch_size": 35} | ({"minibatch_size": 15} if name == "ppo" else {})

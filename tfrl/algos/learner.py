@@ -35,7 +35,9 @@ class BaseLearner:
     def __init__(self, config: Any, network: Any, **adam: float) -> None:
         self.config, self.network = config, network
         self.optimizer = FlatAdam(network, value_at(config.lr, 0), config.grad_clip, **adam)
-        self.replicas = Replicas(config.num_learners) if config.num_learners > 1 else None
+        self.replicas = None
+        if config.num_learners > 1:
+            self.replicas = Replicas(config.num_learners, config.xla)
         self.critic = None
         if config.has_critic:
             self.critic = Critic(config, self.make_critic(config, network.task), self.compiled)
@@ -191,7 +193,7 @@ class BaseLearner:
 
     def compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` as the settings ask it to run, with its time counted in `seconds`."""
-        # XLA cannot span devices, so replicas run as a plain graph.
+        # Replicas compile their own shares, and a plain graph joins them.
         run = Compiled(fn, compile=self.config.compile, xla=self.config.xla and not self.replicas)
 
         def timed(*args: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfrl.base.errors import ConfigError
+from tfrl.ops.compiling import trace
 from tfrl.ops.weights import named_variables
 
 
@@ -17,9 +18,9 @@ class Replicas:
     exported exactly as with one learner.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, xla: bool) -> None:
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-        self._count = count
+        self._count, self._xla = count, xla
         if len(devices) < self._count:
             raise ConfigError(
                 f"`num_learners` is {self._count}, but TensorFlow has {len(devices)} "
@@ -52,7 +53,10 @@ class Replicas:
             return tf.nest.map_structure(lambda x: x * weight, means), rows
 
         parts = self._strategy.experimental_distribute_values_from_function(part)
-        results = self._strategy.run(share, (parts, total))
+        # XLA cannot span devices, so it compiles each device's share by itself.
+        results = self._strategy.run(
+            lambda *args: trace(share, args, self._xla)(*args), (parts, total)
+        )
         # Plain sums, not collectives, whose keys collide when a process builds a second strategy.
         means, terms = zip(*self._strategy.experimental_local_results(results), strict=True)
         vector, metrics = tf.nest.map_structure(lambda *xs: tf.add_n(xs), *means)

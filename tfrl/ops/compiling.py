@@ -1,7 +1,7 @@
 """Functions of fixed-shape arrays that are traced once and are cheap to call."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -32,7 +32,11 @@ class Compiled:
             return self._fn(*tf.nest.pack_sequence_as(args, flat))
         if self._concrete is None:
             structure = tf.nest.map_structure(lambda _: 0, args)
-            self._concrete, self._shapes = self._trace(structure, flat), shapes
+
+            def of_leaves(*leaves: tf.Tensor) -> Any:
+                return self._fn(*tf.nest.pack_sequence_as(structure, leaves))
+
+            self._concrete, self._shapes = trace(of_leaves, flat, self._xla), shapes
         try:
             if shapes != self._shapes:
                 return self._concrete(*flat)  # Says what does not fit, if anything.
@@ -42,15 +46,11 @@ class Compiled:
                 raise Error(f"The compile cache {cache} is damaged. Delete it.") from error
             raise
 
-    def _trace(self, structure: Any, flat: list[tf.Tensor]) -> Any:
-        def traced(xla: bool) -> Any:
-            def fn(*leaves: tf.Tensor) -> Any:
-                return self._fn(*tf.nest.pack_sequence_as(structure, leaves))
 
-            return tf.function(fn, jit_compile=xla, autograph=False).get_concrete_function(*flat)
-
-        concrete = traced(self._xla)
-        return traced(False) if self._xla and _is_slow_under_xla(concrete) else concrete
+def trace(fn: Callable[..., Any], args: Sequence[Any], xla: bool) -> Any:
+    """The concrete function of `fn`, under XLA if that is allowed and is not slower."""
+    concrete = tf.function(fn, jit_compile=xla, autograph=False).get_concrete_function(*args)
+    return trace(fn, args, False) if xla and _is_slow_under_xla(concrete) else concrete
 
 
 def _is_slow_under_xla(concrete: Any) -> bool:
