@@ -25,7 +25,7 @@ py_binary(
     )
     for source in glob(
         ["tfrl/bin/*.py"],
-        exclude = ["tfrl/bin/%s.py" % name for name in ["__init__", "common", "interrupts", "main", "progress"]],
+        exclude = ["tfrl/bin/%s.py" % name for name in ["__init__", "common", "interrupts", "main", "progress", "settings"]],
     )
 ]
 

@@ -65,7 +65,7 @@ def train(config):
 
 def cores():
     print("| Model | Steps a second | Ratio to the MLP | First iteration, s | Peak MB |")
-    for model in ("mlp", "lstm", "gru", "gtrxl", "dnc"):
+    for model in ("mlp", "lstm", "gru", "lru", "gtrxl", "dnc"):
         first, rate, peak = alone(train, tfrl.PPOConfig(env=STATELESS, model=model, seed=0))
         if model == "mlp":
             baseline = rate
