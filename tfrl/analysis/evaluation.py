@@ -154,7 +154,7 @@ def _load(source: str | Path) -> Policy | TeamPolicy:
 
 def _require_team(policy: Any, env: Any, is_allowed: bool) -> None:
     if not is_allowed:
-        raise ConfigError("This works with a single agent, not with several.")
+        raise ConfigError("This command can only play a single agent, and here there are several.")
     if not (is_game(env) and isinstance(policy, TeamPolicy)):
         ours, theirs = ("one agent", "several") if is_game(env) else ("several agents", "one")
         raise ConfigError(f"The policy is for {ours}, and the environment has {theirs}.")

@@ -76,8 +76,7 @@ class Config(Settings):
     xla: bool = True
     """Compiles with XLA. Set it to false if your model uses operations that XLA lacks."""
     num_learners: Annotated[Int, pydantic.Field(ge=0, le=256)] = 0
-    """The number of local devices that share each minibatch. 0 and 1 both mean one device. With
-    more, XLA is not used."""
+    """The number of local devices that share each minibatch. 0 and 1 both mean one device."""
     num_threads: Annotated[Int, pydantic.Field(ge=1, le=1024)] | None = None
     """TensorFlow's threads in the main process. By default, a small model gets one, and a larger
     model gets the cores that the workers leave free."""

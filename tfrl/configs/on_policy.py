@@ -39,8 +39,8 @@ class PolicyGradientSettings(OnlineConfig):
     )
 
     entropy_coeff: Schedule = 0.0
-    """The weight of the entropy bonus, or a schedule. tfrl may choose one for images, long episodes
-    and `exploration_bonus`."""
+    """The weight of the entropy bonus, or a schedule. tfrl may choose one for images, long
+    episodes, `self_play` and `exploration_bonus`."""
     vf_loss_coeff: Weight = 1.0
     """The weight of the value loss."""
     stagger_envs: bool = True

@@ -54,7 +54,7 @@ class FromModule:
         if not callable(make):
             raise ConfigError(
                 f"The module {self.name} has no function `parallel_env` or `env`, as PettingZoo's "
-                f"have. Name what makes the environment: {self.name}:make."
+                f"have. Name your class or function, as in {self.name}:YourClass."
             )
         try:
             return make(**context)

@@ -103,8 +103,10 @@ def _fitted(config: Config, resolved: Any, first: FirstEnv) -> tuple[Config, Con
     """Both configs, with the settings that follow from the environment."""
     if isinstance(config, OnlineConfig):
         resolved = resolved.replace(**first.vector_settings())
+        for_team = {}
         if first.team:
-            fixed = team_setup.fixed_settings(config, first.team)
+            for_team = team_setup.chosen_settings(config, first.team)
+            fixed = team_setup.fixed_settings(config, first.team) | for_team
             config, resolved = config.replace(**fixed), resolved.replace(**fixed)
         is_given = "num_envs_per_worker" in resolved.model_fields_set
         most = None if is_given else first.most_copies()
@@ -113,7 +115,7 @@ def _fitted(config: Config, resolved: Any, first: FirstEnv) -> tuple[Config, Con
         chosen = defaults.choose(resolved, first.task, most, first.is_graph, first.episode_lengths)
         config, resolved = (defaults.applied(x, chosen) for x in (config, resolved))
         resolved = resolved.replace(num_env_processes=first.processes(resolved))
-        _log.info("%s", defaults.summary(resolved, chosen))
+        _log.info("%s", defaults.summary(resolved, for_team | chosen))
     return config, resolved.replace(env=first.hand_over(resolved))
 
 

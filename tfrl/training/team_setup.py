@@ -24,7 +24,7 @@ def refuse_team_settings(config: Config) -> None:
 
 def find_team(config: Config, game: Game) -> Team:
     if not isinstance(config, SyncSettings):
-        why = "its replay buffer stores environments in lockstep, not agents that take turns"
+        why = "its replay buffer cannot store agents that take turns, join or leave"
         why = "its queue serves one learner" if config.is_asynchronous else why
         raise ConfigError(
             f"This environment has several agents, which {config.algo} cannot train: {why}. Use "
@@ -71,15 +71,26 @@ def require_same_team(saved: Checkpoint, team: Team) -> None:
         task.require_match(tasks[role.name], "the environment")
 
 
-def fixed_settings(config: Any, team: Team) -> dict[str, Any]:
-    """What several agents decide, before the other defaults are chosen."""
-    is_central = any(CENTRAL_KEY in task.critic_spaces for task in team.values())
-    values: dict[str, Any] = _OFF | {"central_critic": is_central, "whole_rounds": True}
+def chosen_settings(config: Any, team: Team) -> dict[str, Any]:
+    """The defaults for several agents, where the config gives no value."""
+    values: dict[str, Any] = {}
+    if config.central_critic is None:
+        values["central_critic"] = _is_central(team)
     if config.self_play and "entropy_coeff" not in config.model_fields_set:
         values["entropy_coeff"] = 0.2  # Or both sides settle on a few lines of play.
+    return values
+
+
+def fixed_settings(config: Any, team: Team) -> dict[str, Any]:
+    """What several agents require, before the other defaults are chosen."""
+    values: dict[str, Any] = _OFF | {"whole_rounds": True}
     if any(task.continuous for task in team.values()) and hasattr(config, "adaptive_horizon"):
         values["adaptive_horizon"] = config.adaptive_horizon  # So that it is not chosen.
-    return values | ({"separate_critic": True} if is_central else {})
+    return values | ({"separate_critic": True} if _is_central(team) else {})
+
+
+def _is_central(team: Team) -> bool:
+    return any(CENTRAL_KEY in task.critic_spaces for task in team.values())
 
 
 def own_config(config: Any, role: Role, index: int, acts_together: bool) -> Any:

@@ -34,7 +34,7 @@ class Watch:
             elif plan.mid_iteration:
                 doing = "learning" if plan.learner.state["updates"] else "compiling"
             else:
-                doing = "evaluating, saving or waiting for workers"
+                doing = "evaluating, saving, exporting or waiting for workers"
             _log.info("Still %s (%.0f s).", doing, seconds)
 
     def __enter__(self) -> Self:
