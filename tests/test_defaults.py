@@ -52,6 +52,8 @@ def test_episodes_are_not_probed_where_a_step_is_slow():
 def test_sizes_follow_the_spaces_and_the_cost():
     assert [chosen(spaces.Box(0, 1, (n,))).model.hidden[0] for n in (3, 99, 400)] == [64, 128, 256]
     assert chosen(model="gru").separate_critic and not chosen(BOX, CHOICE, model="gru").has_critic
+    grid = spaces.Box(0, 255, (9, 9, 3), np.uint8)
+    assert not chosen(grid, model=tfrl.MLPConfig(image_encoder="halving")).has_critic
     assert chosen().batch_rows > chosen(most_envs=4).batch_rows
     assert chosen(most_envs=4, cls=tfrl.DQNConfig).envs_per_sampler == 4
 

@@ -14,6 +14,7 @@ from tfrl.analysis.diagnosis import diagnose
 from tfrl.analysis.progress import progress_of
 from tfrl.configs import text
 from tfrl.experiments import search, search_space
+from tfrl.storage.run_directory import SEEDS, claiming
 from tfrl.storage.tracking import Tracking
 
 
@@ -100,6 +101,34 @@ def test_a_search_prunes_passes_over_crashes_resumes_and_ranks_by_fresh_seeds(tm
     assert lucky.name == "trial-000" and min(scores) > -0.3 and 5e-4 < best.drawn["lr"] < 2e-3
 
 
+def test_a_search_that_starts_over_resumes_no_earlier_trial(tmp_path, monkeypatch):
+    monkeypatch.setattr(search.Search, "run", lambda self: None)
+    record = {"settings": {}, "space": {}, "limits": {}, "count": 1, "seed": 0}
+    (tmp_path / "search.json").touch()
+    earlier = write_run(tmp_path / "trial-000", [])
+    search.search(
+        tmp_path, record | {"trials": [{"name": earlier.name, "seed": 0, "drawn": {}}]}, True, print
+    )
+    assert earlier.exists()
+    search.search(tmp_path, record, True, print)
+    assert not earlier.exists() and list(tmp_path.glob("unscored-*/trial-000/config.yaml"))
+
+
+def test_a_directory_is_free_until_one_of_its_runs_has_started(tmp_path):
+    (tmp_path / SEEDS).touch()
+    with claiming(tmp_path, SEEDS, resume=False):
+        write_run(tmp_path / "seed-1", [])
+    with pytest.raises(tfrl.ConfigError, match="already holds runs"):
+        claiming(tmp_path, SEEDS, resume=False)
+
+
+def test_compare_shows_control_characters_as_text(tmp_path):
+    for name in "a\x1b[2J", "b":
+        write_run(tmp_path / name, [{"episode_reward_mean": 1}], env_config={"note": name})
+    shown = cli("compare .", tmp_path).stdout
+    assert shown.count(r"a\x1b[2J") == 3 and "\x1b" not in shown
+
+
 @pytest.mark.thorough
 def test_tune_runs_on_ray_and_leaves_a_config_to_train_with(tmp_path):
     (tmp_path / "my.yaml").write_text("env: CartPole-v1\ncompile: false\ntrain_batch_size: 512\n")
@@ -121,7 +150,7 @@ def test_seeds_outlive_a_failure_stop_together_and_resume_together(tmp_path):
     with start(*arguments, cwd=tmp_path, env={"TFRL_CORES": "1"}) as process:
         next(line for line in process.stdout if "steps" in line)
         process.send_signal(signal.SIGINT)
-        assert "To continue" in process.communicate()[0] and process.returncode == 130
+        assert "--seeds=1,2" in process.communicate()[0] and process.returncode == 130
     assert not (tmp_path / "b/seed-2").exists()
     (tmp_path / "b/seed-1/config.yaml").unlink()
     (tmp_path / "b/seed-1/checkpoints").rename(tmp_path / "saved")
@@ -188,20 +217,23 @@ def test_a_tracker_that_was_down_gets_the_whole_run_in_one_record(
 
 
 @pytest.mark.slow
-def test_wandb_gets_settings_and_metrics_offline(tmp_path, monkeypatch):
+def test_wandb_gets_settings_and_metrics_offline(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setattr("tfrl.storage.tracking._WAIT_S", 120)
     run = write_run(
         tmp_path / "run",
         [{"my_metric": 1.25, "none": None}],
-        env_config={"a": "a value", "api_key": "hunter2"},
+        env_config={"a": "a value", "api_key": "hunter2", "servers": [{"password": "hunter2"}]},
     )
     with Tracking(["wandb"], run) as trackers:
         trackers.begin(0)
+        (tmp_path / "tfrl.json").write_text('{"env_config": {"url": "db://me:hunter2@host"}}')
+        trackers.export = tmp_path
+    assert "The export is not sent" in caplog.text
     record = json.loads((run / "wandb.json").read_text())["record"]
     (log,) = run.glob(f"wandb/offline-run-*/run-{record}.wandb")
     assert all(x in log.read_bytes() for x in (b"my_metric", b"1.25", b"a value"))
-    assert b"hunter2" not in log.read_bytes()
+    assert not any(x in log.read_bytes() for x in (b"hunter2", b"tfrl.json"))
 
 
 def test_tracking_is_refused_where_nothing_would_be_sent():

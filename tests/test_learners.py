@@ -267,7 +267,7 @@ import numpy as np, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-from tests.helpers import Toy, shake, tiny
+from tests.helpers import PPOLearner, Toy, shake, tiny
 
 for name, model, xla in [("ppo", "gru", True), ("ppo", "mlp", False), ("dqn", "mlp", True)]:
     weights = []
@@ -282,6 +282,16 @@ for name, model, xla in [("ppo", "gru", True), ("ppo", "mlp", False), ("dqn", "m
     assert np.abs(before["torso/kernel0"] - weights[1]["torso/kernel0"]).max() > 1e-4
     for key in before:
         np.testing.assert_allclose(weights[0][key], weights[1][key], atol=1e-5, err_msg=key)
+
+
+class CallsPython(PPOLearner):
+    def loss(self, outputs, batch):
+        terms = super().loss(outputs, batch)
+        return terms | {"seen": tf.numpy_function(np.copy, [batch.mask], tf.float32)}
+
+
+with tiny(env=Toy, num_learners=2, xla=True, learner=CallsPython).build() as algo:
+    assert algo.train()["learner/seen"] == 1
 """
 
 

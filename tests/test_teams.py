@@ -9,6 +9,7 @@ from PIL import Image
 import tfrl
 from tests.games import Abrupt, Nim, RLlibVolley, Shifts, Signal, Volley
 from tests.helpers import same_weights, shake, tiny
+from tests.promises.stored import ROOT
 from tfrl.algos.batch import unroll
 from tfrl.compat import rllib
 from tfrl.plans.league import League
@@ -112,6 +113,7 @@ def test_a_team_resumes_evaluates_exports_and_is_served(tmp_path):
         (lambda: tfrl.load_policy(served), "Give `agent`, one of: w_0, w_1, w_2"),
         (lambda: tfrl.load_policy(served, agent="w_3"), "No policy plays the agent 'w_3'"),
         (lambda: Host(served, "team"), "Serve each of its policies"),
+        (lambda: tfrl.export(ROOT / "0.1.0/run", served), "another policy's export"),
         (lambda: tfrl.restore(run, policies={"early": "*"}), "same environment and `policies`"),
     ]:
         with pytest.raises(tfrl.ConfigError, match=message):
@@ -156,6 +158,33 @@ def test_self_play_learns_from_no_move_of_a_past_copy():
         fragment = columns(algo, 30)["policy"]
         assert fragment.action[:-1][fragment.mask[:-1]].all()
         assert 0.65 < fragment.count_steps() / algo.stats.timesteps < 0.85
+
+
+def test_returns_that_sum_to_zero_choose_no_best_checkpoint_and_end_no_self_play(tmp_path):
+    for env, has_best in (Nim, False), (Volley, True):
+        run = tmp_path / env.__name__
+        tfrl.train(
+            tiny("pg", env=env, compile=False, train_batch_size=160), run_dir=run, stop_steps=150
+        )
+        assert (run / "best").exists() == has_best
+    with pytest.raises(tfrl.ConfigError, match="`stop_return` does not apply to `self_play`"):
+        tfrl.train(tiny(env=Nim, self_play=True), stop_return=0.9)
+
+
+@pytest.mark.thorough
+def test_self_play_resumes_without_the_adaptive_horizon(tmp_path, caplog):
+    tfrl.train(tiny(model="gru", env=Nim, self_play=True), run_dir=tmp_path, stop_steps=1)
+    with tfrl.restore(tmp_path, gamma=0.9) as algo:
+        assert "learner/policy/loss" in algo.train() and "a new pool" in caplog.text
+
+
+def test_an_unreadable_neighbour_does_not_stop_an_export(tmp_path):
+    description = tmp_path / "other/1" / layout.DESCRIPTION
+    description.parent.mkdir(parents=True)
+    description.write_text("{")
+    layout.require_team_room(tmp_path, [], "saved_model")
+    with pytest.raises(tfrl.CheckpointError, match="damaged"):
+        layout.find_team(tmp_path)
 
 
 def test_a_rating_settles_at_the_odds_of_winning_and_the_pool_spans_the_run():

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfrl.base.errors import ConfigError
-from tfrl.ops.compiling import trace
+from tfrl.ops.compiling import has_op, trace
 from tfrl.ops.weights import named_variables
 
 
@@ -52,11 +52,13 @@ class Replicas:
             rows = {name: tf.broadcast_to(term, part.mask.shape) for name, term in terms.items()}
             return tf.nest.map_structure(lambda x: x * weight, means), rows
 
+        def compiled_share(*args: Any) -> Any:
+            """XLA cannot span devices, so it compiles each one's share. It cannot call Python."""
+            concrete = trace(share, args, self._xla)
+            return (trace(share, args, False) if has_op(concrete, "PyFunc") else concrete)(*args)
+
         parts = self._strategy.experimental_distribute_values_from_function(part)
-        # XLA cannot span devices, so it compiles each device's share by itself.
-        results = self._strategy.run(
-            lambda *args: trace(share, args, self._xla)(*args), (parts, total)
-        )
+        results = self._strategy.run(compiled_share, (parts, total))
         # Plain sums, not collectives, whose keys collide when a process builds a second strategy.
         means, terms = zip(*self._strategy.experimental_local_results(results), strict=True)
         vector, metrics = tf.nest.map_structure(lambda *xs: tf.add_n(xs), *means)

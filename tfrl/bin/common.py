@@ -118,6 +118,11 @@ def _env_settings_from_flags() -> dict[str, Any]:
     return {"env_config": env_config, "wrappers": wrappers}
 
 
+def printable(value: object) -> str:
+    """Names and settings come from files, and must not hold commands for the terminal."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value))
+
+
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Keeps standard output clean for --json, whatever an environment or a library prints."""

@@ -56,16 +56,19 @@ def main(paths: list[str]) -> None:
     for x in groups:
         interval = "-" if x.low is None else f"{x.low:.4g} to {x.high:.4g}"
         cells = x.name, x.runs, f"{x.mean:.4g}", interval, f"{x.steps:,.0f}", f"{x.seconds:,.0f}"
-        table.add_row(*(Text(str(cell)) for cell in (*cells, _shown(x.settings))))
+        table.add_row(*(Text(common.printable(cell)) for cell in (*cells, _shown(x.settings))))
     console = Console()
     console.print(table) if console.is_terminal else Console(width=200).print(table)
+    if any(1 < x.runs < 5 for x in groups):
+        print("With fewer than five runs, an interval is too narrow.")
     for a, b in alike:
         why = (
             "one run gives no estimate of the variance"
             if 1 in (a.runs, b.runs)
             else "the gap may be luck"
         )
-        print(f"These seeds cannot tell {a.name} and {b.name} apart: {why}. Add seeds.")
+        names = common.printable(f"{a.name} and {b.name}")
+        print(f"These seeds cannot tell {names} apart: {why}. Add seeds.")
 
 
 def _shown(settings: dict[str, Any]) -> str:

@@ -126,9 +126,9 @@ def _train_seeds() -> int:
         raise
     for seed in (failed := [seed for seed in each if seed.status == "failed"]):
         print(f"error: Seed {seed.number}: {seed.error} See {seed.log}.", file=sys.stderr)
-    if results := {seed.path: seed.result for seed in each if seed not in failed}:
+    if results := {seed.path: seed.result or {} for seed in each if seed not in failed}:
         print(f"The runs are in {directory}. Next: tfrl compare {shlex.quote(str(directory))}")
-    solved = [Limits(**limits).solved(x or {}, config) for x in results.values()]
+    solved = [Limits(**limits).solved(x, config) for x in results.values()]
     if isinstance(config, OnlineConfig) and not all(solved):
         _point_to_diagnose(list(results))
     return 1 if failed else 3 if "stop_return" in limits and not all(solved) else 0
@@ -140,9 +140,8 @@ def _resume_command(run_dir: str | Path) -> str:
     for name in FLAGS:
         flag = FLAGS[name]
         if flag.present and name == flag.name and name not in ("run_dir", "resume", "init_from"):
-            if name == "seeds":
-                continue  # The directory keeps them.
-            values = flag.value if isinstance(flag.value, list) else [flag.value]
+            value = ",".join(flag.value) if name == "seeds" else flag.value
+            values = value if isinstance(value, list) else [value]
             words += [f"--{name}={value}" for value in values]
     return shlex.join(words)
 

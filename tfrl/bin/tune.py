@@ -69,18 +69,20 @@ def _record(directory: Path) -> dict[str, Any]:
 
 def _shown(params: dict[str, Any]) -> str:
     parts = (f"{k}={x:.3g}" if isinstance(x, float) else f"{k}={x}" for k, x in params.items())
-    return " ".join(part.replace(" ", "") for part in parts) or "(your config)"
+    return common.printable(" ".join(part.replace(" ", "") for part in parts)) or "(your config)"
 
 
 def main() -> None:
     directory = Path(common.required("run_dir")).expanduser()
     record = _record(directory)
-    print(f"Searching {' '.join(f'{k}={x}' for k, x in record['space'].items())}", flush=True)
+    space = " ".join(f"{key}={x}" for key, x in record["space"].items())
+    print(f"Searching {common.printable(space)}", flush=True)
 
     def show(trial: search.Trial) -> None:
         params = "" if trial.of else _shown(search_space.values_of(record["space"], trial.drawn))
         outcome = trial.error.partition("\n")[0] if trial.error else f"{trial.score:8.4g}"
-        print(f"{trial.name}  {trial.state:<8}  {outcome}  {params}".rstrip(), flush=True)
+        line = f"{trial.name}  {trial.state:<8}  {outcome}  {params}"
+        print(common.printable(line.rstrip()), flush=True)
 
     try:
         found = search.search(directory, record, FLAGS.resume, show)

@@ -194,8 +194,8 @@ class OnlineConfig(Config):
     info_metrics: tuple[str, ...] = ()
     """Keys of an episode's last `info` to average and report as `custom_metrics/<key>`."""
     evaluation_interval: Count | None = None
-    """Evaluates the greedy policy after this many iterations, repeatedly, and keeps the best
-    checkpoint in `best/`."""
+    """The number of iterations between evaluations. The checkpoint with the best score is kept in
+    `best/`."""
     evaluation_episodes: Annotated[Int, pydantic.Field(ge=1, le=10_000)] = 10
     """The number of episodes in each evaluation."""
     evaluation_env_config: dict[str, Any] = pydantic.Field(default_factory=dict)

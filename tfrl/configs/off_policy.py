@@ -43,8 +43,9 @@ class ReplaySettings(OnlineConfig):
     learning_starts: Natural = 1000
     """The number of time steps to collect before the first update."""
     training_intensity: Positive = 8.0
-    """The replay ratio: steps replayed for each step collected. DQN chooses 32, and SAC one batch,
-    or half of one with a memory. For Ape-X, it is an upper limit."""
+    """The replay ratio: steps replayed for each step collected. DQN chooses 32. SAC chooses the
+    batch size, which gives one update per step, or half that with a memory. For Ape-X, it is an
+    upper limit."""
     checkpoint_replay: bool = False
     """Saves the replay buffer and its priorities in checkpoints."""
     hold_noise: bool = True

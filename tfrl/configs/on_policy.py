@@ -187,9 +187,9 @@ class PPOSettings(SyncSettings):
     kl_target: Positive | None = None
     """If set, `kl_coeff` adapts to keep the KL divergence near this value."""
     adaptive_horizon: bool = False
-    """Measures how far ahead actions affect the reward, and leaves later rewards out of the
+    """Measures how far ahead actions affect the reward, and gives later rewards less weight in the
     advantage. It is on by default for a memory with discrete actions and no images, unless you set
-    `gamma` or `lambda_`."""
+    `gamma`, `lambda_`, a separate critic or your own `learner`."""
 
     @property
     def minibatch_rows(self) -> float:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,11 +14,11 @@ from tfrl.base import files
 from tfrl.base.errors import CheckpointError, Error, check_version, import_extra
 from tfrl.configs import plain, text
 from tfrl.experiments import search_space
-from tfrl.storage.run_directory import claiming
+from tfrl.storage.run_directory import SEARCH, claiming
 from tfrl.training import run
 from tfrl.training.evaluator import SCORE
 
-RECORD, BEST, FORMAT_VERSION = "search.json", "best.yaml", 1
+BEST, FORMAT_VERSION = "best.yaml", 1
 FINALISTS, FINAL_SEEDS = 3, 3
 _STAGES = 5  # Parts of a run's budget. It may be pruned after any but the first and the last.
 
@@ -185,12 +186,12 @@ class Search:
         settings = text.dump(self._record["settings"]).split("\n")  # JSON lacks some of YAML.
         whole = self._record | {"settings": settings, "trials": trials}
         whole = {"format_version": FORMAT_VERSION} | whole
-        files.write_text(self.directory / RECORD, json.dumps(whole, indent=1))
+        files.write_text(self.directory / SEARCH, json.dumps(whole, indent=1))
 
 
 def stored(directory: Path) -> dict[str, Any]:
     """The record of the search in `directory`; none if it is new."""
-    if not (path := directory / RECORD).exists():
+    if not (path := directory / SEARCH).exists():
         return {}
     try:
         record = json.loads(files.read_at_most(path, 64 << 20))
@@ -209,9 +210,20 @@ def search(
 ) -> Search:
     import_extra("ray.tune", "tune")
     found = Search(directory, record, show)
-    with claiming(directory, RECORD, resume):
+    with claiming(directory, SEARCH, resume):
+        if not found.trials:
+            _set_aside(directory)
         found.run()
     return found
+
+
+def _set_aside(directory: Path) -> None:
+    """A search with no score starts over, and its trials must not resume the earlier ones' runs."""
+    if earlier := sorted(directory.glob("trial-*")):
+        with files.writing(directory):
+            aside = Path(tempfile.mkdtemp(prefix="unscored-", dir=directory))
+            for path in earlier:
+                path.rename(aside / path.name)
 
 
 def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> None:

@@ -15,11 +15,10 @@ from typing import Any
 from tfrl.base import files, machine
 from tfrl.base.errors import ConfigError
 from tfrl.configs import plain, text
-from tfrl.storage.run_directory import claiming
+from tfrl.storage.run_directory import SEEDS, claiming
 from tfrl.training import run
 from tfrl.training.signals import Interrupted, Signals
 
-SEEDS = "seeds.yaml"
 MAX_SEEDS = 1000
 
 

@@ -55,11 +55,13 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], xla: bool) -> Any:
 
 def _is_slow_under_xla(concrete: Any) -> bool:
     """On a CPU, XLA's gradient of a convolution takes 3 times a plain graph's, and in a loop 80."""
-    if tf.config.list_logical_devices("GPU"):
-        return False
+    return not tf.config.list_logical_devices("GPU") and has_op(concrete, "BackpropFilter")
+
+
+def has_op(concrete: Any, part_of_name: str) -> bool:
     graph = concrete.graph.as_graph_def()
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    return any("BackpropFilter" in node.op for body in bodies for node in body)
+    return any(part_of_name in node.op for body in bodies for node in body)
 
 
 def repeat(body: Callable[[tf.Tensor], tuple[Tensors, Any]], count: int) -> tuple[Tensors, Any]:

@@ -1,5 +1,6 @@
 """Moves each policy's columns to its learner, whenever they make a batch."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,6 +82,13 @@ class TeamPlan(SamplingPlan):
         return {"league": np.stack(self.league.copies)} if self.league else {}
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
-        if self.league and self._saved_league and "league" in arrays:
+        if not (self.league and self._saved_league and "league" in arrays):
+            return
+        if arrays["league"].shape[1] == len(own := self._own.read()):
             self.league.restore(self._saved_league, arrays["league"])
-            self.weights_changed()
+        else:  # `adaptive_horizon` has changed, and its outputs with it.
+            logging.getLogger("tfrl").warning(
+                "The past copies do not fit the new settings, so self-play starts a new pool."
+            )
+            self.league = League(own, self.config.seed)
+        self.weights_changed()

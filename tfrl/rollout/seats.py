@@ -23,7 +23,7 @@ class Seats:
         self.task, self._actor, self._spec, self._random = actor.task.full, actor, spec, random
         self._rows = Fragment.zeros(self.task, spec.fragment_length + 1, count, actor.state_size)
         self._states, self._at = actor.initial_state(count), np.full(count, -1)
-        self._width, self._act = 0, Compiled(act_on)
+        self._width = 0  # Of the compiled `_act`.
         self.filled: list[Fragment] = []  # Single columns, in order of time.
 
     def add(self, seat: int, turn: Turn, obs: Any) -> None:

@@ -35,6 +35,7 @@ def export_network(
     """Adds the next numbered version to `export_dir`. It appears whole and right, or not at all."""
     base = Path(export_dir).expanduser()
     layout.require_room(base, format)
+    layout.require_team_room(base, [], format)
     live = live_policy(network, config.replace(xla=False), role)  # A few steps would not repay XLA.
     about = dataclasses.replace(live.description, weights_digest=_digest(network))
     with files.writing(f"the export {base}"), layout.drafting(base) as draft:

@@ -49,13 +49,16 @@ def require_room(base: Path, format: str) -> None:
 
 def find_team(path: Path) -> list[Path]:
     """The highest version of each policy, if `path` holds a directory for each."""
-    inside = sorted(x for x in path.iterdir() if x.is_dir()) if path.is_dir() else []
-    versions = [find(x) for x in inside if not x.name.isdecimal() and files.numbered(x)]
-    return [
-        version
-        for version in versions
-        if version and (version / DESCRIPTION).is_file() and read_role(version)
-    ]
+    return [version for x in _directories(path) if (version := _policy_in(x))]
+
+
+def _directories(path: Path) -> list[Path]:
+    return sorted(x for x in path.iterdir() if x.is_dir()) if path.is_dir() else []
+
+
+def _policy_in(path: Path) -> Path | None:
+    version = find(path) if not path.name.isdecimal() and files.numbered(path) else None
+    return version if version and (version / DESCRIPTION).is_file() and read_role(version) else None
 
 
 def read_role(version: Path) -> Role | None:
@@ -66,7 +69,10 @@ def read_role(version: Path) -> Role | None:
 
 def require_team_room(base: Path, names: Collection[str], format: str) -> None:
     """A single agent has no `names`, and its versions lie in `base` itself."""
-    others = [x.parent for x in find_team(base) if x.parent.name not in names]
+    others = []
+    for path in (x for x in _directories(base) if x.name not in names):
+        with contextlib.suppress(OSError, CheckpointError):  # Such as lost+found: no team of ours.
+            others += [path] if _policy_in(path) else []
     if found := (names and find(base)) or next(iter(others), None):
         raise ConfigError(f"{found} is another policy's export. Give a new `export_dir`.")
     for name in names:

@@ -73,14 +73,17 @@ def matches(agent: Any, patterns: Iterable[str]) -> bool:
     return any(str(agent) == x or fnmatch.fnmatchcase(str(agent), x) for x in patterns)
 
 
+def who_plays_whom(roles: Iterable[Role]) -> str:
+    return "; ".join(f"{x.name} plays {', '.join(x.patterns or x.agents)}" for x in roles)
+
+
 def role_of(agent: Any, roles: Iterable[Role]) -> Role:
     roles = list(roles)
     found = [role for role in roles if str(agent) in role.agents]
     found = found or [role for role in roles if matches(agent, role.patterns)]
     if len(found) != 1:
-        known = "; ".join(f"{x.name} plays {', '.join(x.patterns or x.agents)}" for x in roles)
         raise DataError(
             f"{'Several policies play' if found else 'No policy plays'} the agent {agent!r}: "
-            f"{known}. The setting `policies` says which plays which."
+            f"{who_plays_whom(roles)}. The setting `policies` says which plays which."
         )
     return found[0]

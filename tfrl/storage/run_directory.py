@@ -17,6 +17,7 @@ from tfrl.storage.logs import Logs
 
 CONFIG, METRICS, CHECKPOINTS, _LOCK = "config.yaml", "metrics.jsonl", "checkpoints", ".lock"
 LIMITS, BEST = "limits.yaml", "best"
+SEEDS, SEARCH = "seeds.yaml", "search.json"  # In a directory of several runs.
 _log = logging.getLogger("tfrl")
 
 
@@ -34,7 +35,8 @@ def _locked(path: Path) -> Iterator[None]:
 
 def claiming(path: Path, record: str, resume: bool) -> contextlib.AbstractContextManager[None]:
     """Claims a directory for several runs, which the file `record` in it lists."""
-    if (path / record).exists() and not resume:
+    # If every run failed to start, the corrected command may use the directory again.
+    if (path / record).exists() and not resume and any(path.glob(f"*/{CONFIG}")):
         raise ConfigError(
             f"{path} already holds runs. Continue them with --resume, or choose another --run_dir."
         )
@@ -58,7 +60,7 @@ class RunDirectory:
                 f"`run_dir` {self.path} is a checkpoint. Give its run's directory, or start a new "
                 "run from it with --init_from."
             )
-        for record in (x for x in ("seeds.yaml", "search.json") if (self.path / x).exists()):
+        for record in (x for x in (SEEDS, SEARCH) if (self.path / x).exists()):
             raise ConfigError(
                 f"{self.path} holds several runs, as its {record} says. Choose another --run_dir."
             )

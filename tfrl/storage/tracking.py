@@ -8,19 +8,20 @@ import importlib.util
 import itertools
 import json
 import logging
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
 
-from tfrl.base import files, machine
+from tfrl.base import files
 from tfrl.base.errors import ConfigError, check_version
 from tfrl.configs import plain, text
 from tfrl.storage.run_directory import CONFIG, METRICS
@@ -30,6 +31,8 @@ _WAIT_S = 10.0  # For the trackers, once training has ended. They then go on by 
 _LINGER_S = 300.0  # ...for this long.
 _LAST_TRIES = 3
 _EVERY_S, _RESULTS = 2.0, 200  # Between two sendings, and the most in one.
+_SECRET = re.compile(r"(?i)api_?key|token(?!s|iz)|secret|passw|credential")
+_log = logging.getLogger("tfrl")
 
 
 def require_installed(names: Sequence[str]) -> None:
@@ -55,12 +58,18 @@ class Tracking:
         return self
 
     def __exit__(self, failure: object, *exception: object) -> None:
+        if self._senders and self.export and _holds_secrets(self.export):
+            _log.warning(
+                "The export is not sent to a tracker, because it records a secret from "
+                "`env_config` or `wrappers`. Give the secret in an environment variable instead."
+            )
+            self.export = None
         ending = {"export": self.export and str(self.export.absolute()), "is_whole": not failure}
         for sender in self._senders.values():
             with contextlib.suppress(OSError), sender.stdin:
                 sender.stdin.write(json.dumps(ending).encode() + b"\n")
-        # Among seeds or trials, the next run would be kept waiting.
-        until = time.monotonic() + _WAIT_S * (machine.CORES not in os.environ)
+        # Among seeds, the next would be kept waiting. A trial must wait, as Ray ends its senders.
+        until = time.monotonic() + _WAIT_S * (multiprocessing.parent_process() is None)
         for name, sender in self._senders.items():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 sender.wait(max(until - time.monotonic(), 0))
@@ -68,7 +77,7 @@ class Tracking:
                 state = (
                     "Sending goes on in the background" if sender.poll() is None else "It failed"
                 )
-                logging.getLogger("tfrl").warning(
+                _log.warning(
                     "%s does not have all of this run yet. %s; see %s. Resuming sends the rest.",
                     *(name, state, self._run / f"{name}.log"),
                 )
@@ -89,8 +98,7 @@ class _Sender:
             self.tracker = TRACKERS[self._name](self._run, self._state["record"])
             self._save(record=self.tracker.record)
         if not self._is_described:
-            settings = plain.dotted(text.read(self._run / CONFIG))
-            self.tracker.describe({k: _without_secrets(k, x) for k, x in settings.items()})
+            self.tracker.describe(plain.dotted(_without_secrets(text.read(self._run / CONFIG))))
             self._is_described = True
         with (self._run / METRICS).open("rb") as file:
             file.seek(self._offset)
@@ -111,10 +119,21 @@ class _Sender:
         files.write_text(self._file, json.dumps(self._state))
 
 
-def _without_secrets(key: str, value: Any) -> Any:
-    if "." in key and re.search(r"(?i)api_?key|token|secret|passw|credential", key):
-        return "<hidden>"
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {
+            key: "<hidden>" if _SECRET.search(str(key)) else _without_secrets(x)
+            for key, x in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_without_secrets(x) for x in value]
     return re.sub(r"://[^/@\s]+@", "://<hidden>@", value) if isinstance(value, str) else value
+
+
+def _holds_secrets(export: Path) -> bool:
+    descriptions = (json.loads(path.read_bytes()) for path in export.rglob("tfrl.json"))
+    settings = [[about["env_config"], about.get("wrappers")] for about in descriptions]
+    return _without_secrets(settings) != settings
 
 
 def _follow(name: str, run: Path, iterations: int) -> None:

@@ -208,7 +208,7 @@ class Algorithm:
             evaluator.envs = list(borrowed) or evaluator.envs
             found = scores(evaluator.run(seed, config.evaluation_max_steps, config.info_metrics))
             # Where much is hidden, a greedy policy may repeat one mistake for ever.
-            if self.best and isinstance(config, PolicyGradientSettings):
+            if self.best and not self.best.is_greedy and isinstance(config, PolicyGradientSettings):
                 sampled = evaluator.run(seed, config.evaluation_max_steps, explore=True)
                 found[SAMPLED_SCORE] = scores(sampled)[SCORE]
             return found
@@ -224,7 +224,8 @@ class Algorithm:
 
     def _scored(self, result: dict[str, float]) -> dict[str, float]:
         """Evaluates if that is due, and offers the weights to `best`."""
-        interval, best = getattr(self.config, "evaluation_interval", None), self.best
+        interval = getattr(self.config, "evaluation_interval", None)
+        best = self.best if self._return_measures_skill() else None
         is_due = interval and self.stats.iterations % interval == 0
         self._scores = {}
         if is_due or SCORE in result:
@@ -232,7 +233,9 @@ class Algorithm:
                 result |= self._evaluate_online() if is_due else {}
                 if SCORE in result:
                     better = max(result[SCORE], result.get(SAMPLED_SCORE, -math.inf))
-                    self._scores = {"score": better, "is_sampled": better > result[SCORE]}
+                    self._scores = {"score": better}
+                    if SAMPLED_SCORE in result:
+                        self._scores["is_sampled"] = better > result[SCORE]
                 if best and self._scores:
                     best.offer(self._scores["score"], self._copy)
                     best.write()
@@ -243,6 +246,9 @@ class Algorithm:
             # These come often, so they wait in memory for the next checkpoint, without replay.
             best.offer(score, lambda: self._copy(with_data=False))
         return result
+
+    def _return_measures_skill(self) -> bool:
+        return True
 
     def keep_best(self, path: Path) -> None:
         self.best = Best(path, self._evaluator is not None)

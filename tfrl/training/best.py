@@ -20,8 +20,12 @@ class Best:
         self.path, self.key = path, "score" if evaluates else "training_score"
         self._score, self._episodes = -math.inf, 0
         self._unwritten: Callable[[Path], None] | None = None
+        self.is_greedy = False
         with contextlib.suppress(CheckpointError):  # None yet.
-            score = checkpoint.read(path).state.get(self.key)
+            state = checkpoint.read(path).state
+            # A run that has scored greedy play alone, as 0.1.0 did, goes on doing so.
+            self.is_greedy = "score" in state and "is_sampled" not in state
+            score = state.get(self.key)
             # Training returns never displace a checkpoint that was evaluated, or put there by hand.
             unscored = -math.inf if evaluates else math.inf
             self._score = score if isinstance(score, int | float) else unscored

@@ -152,7 +152,7 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
         if is_flat and not is_own and not _is_given(config, "model.head_hidden"):
             values |= {"model.head_hidden": (width, width), "model.shortcut": True}
     # With discrete actions, the value's gradient is much of what teaches a memory.
-    is_cheap = not _pictures_in(config, task)
+    is_cheap = not any(model.pictures_in(task.obs))
     is_separate = bool(
         config.critic_keys or (is_cheap and (task.continuous or not model.has_memory))
     )

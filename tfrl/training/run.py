@@ -135,6 +135,11 @@ def train(
         )
     if limits.stop_return is not None and not getattr(config, "plays_episodes", True):
         raise ConfigError("`stop_return` needs an `env` and `evaluation_episodes` to measure it.")
+    if limits.stop_return is not None and getattr(config, "self_play", False):
+        raise ConfigError(
+            "`stop_return` does not apply to `self_play`, where the return does not measure "
+            "strength. Use `stop_steps` or `stop_seconds`."
+        )
     if export_dir is not None:
         layout.require_room(Path(export_dir).expanduser(), "saved_model")
     export_if_due = _exporter(export_dir, export_every_s)

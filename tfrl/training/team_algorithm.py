@@ -89,6 +89,10 @@ class TeamAlgorithm(Algorithm):
             fitted |= prefixed(owner, part)
         return fitted
 
+    def _return_measures_skill(self) -> bool:
+        """Rivals' returns sum to zero, however well they play."""
+        return any(abs(episode.reward) > 1e-6 for episode in self.stats.recent)
+
     def keep_best(self, path: Path) -> None:
         """In self-play, returns say nothing of strength, so no checkpoint is the best."""
         if not self.plan.config.self_play:

@@ -8,7 +8,7 @@ from tfrl.configs.common import Config
 from tfrl.configs.on_policy import SyncSettings
 from tfrl.envs.casting import MAX_CENTRAL, Central, cast
 from tfrl.envs.games import Game
-from tfrl.specs.roles import CENTRAL_KEY, Role, Team
+from tfrl.specs.roles import CENTRAL_KEY, Role, Team, who_plays_whom
 from tfrl.storage.checkpoint import Checkpoint
 
 TEAM_SETTINGS = "policies", "policies_to_train", "self_play", "central_critic"
@@ -49,7 +49,7 @@ def find_team(config: Config, game: Game) -> Team:
     names = [role.name for role in team]
     for name in set(config.policies_to_train) - set(names):
         raise ConfigError(f"`policies_to_train` names {name!r}. {suggest(name, names)}")
-    cast_list = "; ".join(f"{x.name} plays {', '.join(x.patterns or x.agents)}" for x in team)
+    cast_list = who_plays_whom(team)
     if config.self_play and [(len(x.agents), x.patterns) for x in team] != [(2, ())]:
         raise ConfigError(
             "`self_play` needs one policy that plays both of two `possible_agents`, so their "

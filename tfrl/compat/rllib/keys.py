@@ -104,8 +104,8 @@ CONVERTED = {
     "num_gpus num_gpus_per_learner": "`num_learners`, and a Tune trial's GPUs",
     "num_cpus_for_driver": "`num_threads`, and a Tune trial's own CPUs",
     "train_batch_size_per_learner": "`train_batch_size`",
-    "policies policy_mapping_fn policies_to_train": "`policies`, by asking the function of each "
-    "agent once, and `policies_to_train`",
+    "policies policy_mapping_fn policies_to_train": "`policies`, by calling the function for each "
+    "agent, and `policies_to_train`",
     "use_kl_loss": "`kl_coeff`",
     "recreate_failed_workers restart_failed_sub_environments": "`ignore_worker_failures`",
     "initial_epsilon final_epsilon epsilon_timesteps exploration_fraction "

@@ -13,8 +13,8 @@ _HEAD = """\
 # Reference: RLlib's keys
 
 Any other key that is also [a setting of tfrl](settings.md), such as `gamma` or `clip_param`, is
-taken as it is. A key that is in no table is refused, with the nearest that is. A `*` stands for any
-text. This page is written by `python -m tfrl.compat.rllib.reference`."""
+taken as it is. An unknown key is refused, and the error suggests the closest one. A `*` stands for
+any text. This page is written by `python -m tfrl.compat.rllib.reference`."""
 
 
 def _code(names: str | Iterable[str]) -> str:

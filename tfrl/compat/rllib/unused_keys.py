@@ -100,7 +100,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "_deterministic_loss _use_beta_distribution": (_OFF, "SAC samples a squashed Gaussian"),
     "q_model_config.custom_model": (_OFF, "the critics use the policy's `custom_model`"),
     "num_atoms": ((1,), "there is no distributional Q-learning"),
-    "tau": ((1,), "only SAC takes it, and DQN's target network is copied whole"),
+    "tau": ((1,), "in an RLlib config only SAC takes it, and DQN copies its target network whole"),
     "td_error_loss_fn": (("huber",), "the TD loss is Huber's; a `learner` class can change it"),
     "grad_clip_by": (("global_norm",), "gradients are clipped by their global norm"),
     "beta": ((0,), "that is MARWIL, and tfrl has plain behaviour cloning"),
