@@ -140,7 +140,7 @@ def _resume_command(run_dir: str | Path) -> str:
     for name in FLAGS:
         flag = FLAGS[name]
         if flag.present and name == flag.name and name not in ("run_dir", "resume", "init_from"):
-            value = ",".join(flag.value) if name == "seeds" else flag.value
+            value = ",".join(FLAGS.seeds) if name == "seeds" else flag.value
             values = value if isinstance(value, list) else [value]
             words += [f"--{name}={value}" for value in values]
     return shlex.join(words)
