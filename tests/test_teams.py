@@ -175,7 +175,7 @@ def test_returns_that_sum_to_zero_choose_no_best_checkpoint_and_end_no_self_play
 def test_self_play_resumes_without_the_adaptive_horizon(tmp_path, caplog):
     tfrl.train(tiny(model="gru", env=Nim, self_play=True), run_dir=tmp_path, stop_steps=1)
     with tfrl.restore(tmp_path, gamma=0.9) as algo:
-        assert "learner/policy/loss" in algo.train() and "a new pool" in caplog.text
+        assert "learner/loss" in algo.train() and "a new pool" in caplog.text
 
 
 def test_an_unreadable_neighbour_does_not_stop_an_export(tmp_path):
@@ -183,7 +183,7 @@ def test_an_unreadable_neighbour_does_not_stop_an_export(tmp_path):
     description.parent.mkdir(parents=True)
     description.write_text("{")
     layout.require_team_room(tmp_path, [], "saved_model")
-    with pytest.raises(tfrl.CheckpointError, match="damaged"):
+    with pytest.raises(tfrl.CheckpointError, match="does not describe a policy"):
         layout.find_team(tmp_path)
 
 
