@@ -51,7 +51,7 @@ def train(task, seed, run):
 
 
 def table(directory):
-    print("| Task | Steps | Target | Greedy | Sampled | Sampled episodes with a prize | Peer |")
+    print("| Task | Steps | Target | Greedy | Sampled | Success rate, sampled | Peer |")
     print("| --- " * 7 + "|")
     for name, task in TASKS.items():
         if runs := suite.results(directory, "tfrl", name):
