@@ -24,7 +24,7 @@ from tfrl.specs.task import Task
 
 slow = pytest.mark.slow
 MARKS = {("gtrxl", "saved_model"): ()} | dict.fromkeys(
-    [("gtrxl", "litert"), ("gtrxl", "onnx"), ("gru", "litert"), ("lstm", "onnx")]
+    [("gtrxl", "litert"), ("gtrxl", "onnx")]
     + [(name, "saved_model") for name in models.NAMES if name != "gtrxl"],
     slow,
 )

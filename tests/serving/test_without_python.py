@@ -17,6 +17,7 @@ from tfrl.serving import layout, probes
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.thorough,  # Compiling against TensorFlow's headers takes a minute.
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++"),
 ]
 
@@ -41,7 +42,6 @@ def write_requests(path, requests):
     return path
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", models.NAMES)
 def test_it_answers_as_the_live_policy_does_and_warms_up(replay, exported, tmp_path, name):
     export, requests, expected = exported(name), [], []
