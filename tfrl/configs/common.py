@@ -16,6 +16,9 @@ Workers = Annotated[Int, pydantic.Field(ge=0, le=10_000)]
 Keys = Annotated[
     tuple[str | Int, ...], pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x)
 ]
+Names = Annotated[
+    tuple[str, ...], pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x)
+]
 Trackers = Annotated[
     tuple[Literal["mlflow", "wandb"], ...],
     pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x),
@@ -96,6 +99,9 @@ class Config(Settings):
     tracking: Trackers = ()
     """Sends the run's settings, metrics and final export to `mlflow`, `wandb` or both. Configure
     them with their own environment variables."""
+    shared_keys: Names = ()
+    """The keys of `env_config` and of wrappers' arguments whose text may go into trackers, exports
+    and recordings, such as `level` or `sim.map`. All other text stays in the run directory."""
 
     @pydantic.field_validator("model", mode="before")
     @classmethod

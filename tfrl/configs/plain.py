@@ -19,7 +19,7 @@ from tfrl.configs.text import FORMAT_VERSION, MAX_DEPTH, dump, require_small
 CONFIGS: dict[str, type[Config]] = {}  # Filled by the table in `tfrl.api`.
 _UNSAVED = "<not saved: "
 # Arguments of these types are stored as {"<type>": [name, plain value]}, to keep their type.
-_TYPED = "<type>"
+TYPED = "<type>"
 _TYPES: dict[str, Any] = {"Path": Path, "OrderedDict": collections.OrderedDict} | {
     f"numpy.{kind.__name__}": kind for kind in (np.dtype(code).type for code in "?bhilBHILefdU")
 }
@@ -54,7 +54,7 @@ def as_plain(value: Any, is_argument: bool = False) -> Any:
                 if name == "OrderedDict"
                 else value.item()
             )
-            return {_TYPED: [name, as_plain(bare, True)]} if is_argument else as_plain(bare)
+            return {TYPED: [name, as_plain(bare, True)]} if is_argument else as_plain(bare)
     found = callable(value) and not is_argument and registry.name_of(value)
     return found or f"{_UNSAVED}{kind.__name__}>"
 
@@ -73,9 +73,9 @@ def _plain_key(key: Any) -> Any:
 
 def with_types(value: Any) -> Any:
     """The inverse of `as_plain` for arguments."""
-    if type(value) is dict and set(value) == {_TYPED}:
+    if type(value) is dict and set(value) == {TYPED}:
         try:
-            name, bare = value[_TYPED]
+            name, bare = value[TYPED]
             return _TYPES[name](with_types(bare))
         except (KeyError, TypeError, ValueError, OverflowError):
             raise ConfigError(f"{reprlib.repr(value)} is not a value that tfrl stores.") from None
@@ -87,7 +87,7 @@ def with_types(value: Any) -> Any:
 def without_types(value: Any) -> Any:
     """Plain values as 0.1.0 stored them, so that they can be compared with its own."""
     if type(value) is dict:
-        typed = value.get(_TYPED)
+        typed = value.get(TYPED)
         return without_types(typed[1]) if typed else {k: without_types(x) for k, x in value.items()}
     return type(value)(map(without_types, value)) if type(value) in (list, tuple) else value
 

@@ -1,0 +1,63 @@
+"""What of a config may leave its run directory.
+
+No list of names can tell a secret, so all text in the arguments of users' code is withheld, unless
+`shared_keys` names it.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from tfrl.configs import plain
+from tfrl.configs.wrappers import parts
+
+WITHHELD = "<withheld>"
+
+
+def shared(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain config, with a marker in place of each text that must stay in the run."""
+    keys, found = values.get("shared_keys") or (), dict(values)
+    keys = [keys] if isinstance(keys, str) else keys
+    for name in found.keys() & {"env_config", "evaluation_env_config"}:
+        found[name] = _without_text(found[name], keys)
+    if found.get("wrappers"):
+        found["wrappers"] = [
+            {name: _without_text(arguments, keys)} if arguments else name
+            for name, arguments in map(parts, found["wrappers"])
+        ]
+    return found
+
+
+def _without_text(value: Any, keys: Collection[str], path: str = "") -> Any:
+    if path and path in keys:
+        return value
+    if isinstance(value, Mapping) and plain.TYPED in value:  # A path, say, with its type's name.
+        kind, bare = value[plain.TYPED]
+        inner = _without_text(bare, keys, path)
+        return WITHHELD if inner == WITHHELD else {plain.TYPED: [kind, inner]}
+    if isinstance(value, Mapping):
+        return {k: _without_text(x, keys, _joined(path, k)) for k, x in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_without_text(x, keys, path) for x in value)
+    return value if isinstance(value, int | float | None) else WITHHELD
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in some arguments, with its dotted key. A list's items share their key."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, _joined(path, key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item, path)
+    else:
+        yield path, value
+
+
+def withheld(arguments: Any) -> list[str]:
+    """The dotted keys whose values are missing."""
+    found = (key for key, x in leaves(arguments) if isinstance(x, str) and x == WITHHELD)
+    return list(dict.fromkeys(found))
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
