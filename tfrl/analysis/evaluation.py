@@ -1,6 +1,7 @@
 """Playing whole episodes with a policy, exactly as a client would."""
 
 import contextlib
+import json
 import logging
 import statistics
 from collections.abc import Mapping, Sequence
@@ -11,16 +12,16 @@ from tfrl.analysis.controller import Controller, find_controller
 from tfrl.analysis.video import check_path, drawing, filming
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError, require_at_least
-from tfrl.configs import plain
+from tfrl.configs import plain, sharing
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
 from tfrl.datasets.fitting import warn_if_normalized
 from tfrl.envs.games import is_game, open_game
-from tfrl.envs.making import EnvContext, close_env, find_env, make_env
+from tfrl.envs.making import EnvContext, close_env, find_env, is_instance, make_env
 from tfrl.envs.playing import play_one
 from tfrl.envs.wrapping import bare, find_wrapped
 from tfrl.serving.loading import load_policies
-from tfrl.serving.policy import Policy
+from tfrl.serving.policy import Policy, TrainedIn
 from tfrl.serving.team import TeamPolicy
 from tfrl.specs.episode import summary
 from tfrl.specs.task import Task
@@ -37,7 +38,7 @@ def evaluate(
     env_config: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
     seed: int | None = None,
-    explore: bool = False,
+    explore: bool | None = None,
     target_return: float | None = None,
     max_steps: int = 100_000,
     video: str | Path | None = None,
@@ -50,10 +51,12 @@ def evaluate(
         imported, so trust it like a script.
       episodes: The number of episodes to play.
       env: The environment. By default, it is the one used in training.
-      env_config: Changes to the training environment's arguments, or all the arguments of `env`.
+      env_config: Changes to the training environment's arguments, or all the arguments of
+        another `env`. An export needs the values that it withholds.
       wrappers: Replaces the wrappers used in training, which otherwise apply to `env` too.
       seed: Episode `i` is reset with `seed + i`.
-      explore: Samples actions instead of acting greedily.
+      explore: True samples actions, and False acts greedily. By default, the policy acts in the
+        way that scored better in its run.
       target_return: The return to ask a Decision Transformer for.
       max_steps: Cuts off an episode after this many steps.
       video: A `.gif` or `.mp4` file to record the episodes in.
@@ -101,30 +104,27 @@ def open_policy(
 ) -> tuple[Any, Any]:
     """A policy or a controller, and a new environment for it to play in."""
     policy: Any = None
-    own: tuple[Any, Any] = None, {}
+    own = TrainedIn(None, {}, (), is_trusted=True)
     controller = find_controller(source)
     if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
-        config = trusted_config(saved := checkpoint.read(source))
-        if saved.state.get("is_sampled"):
-            _log.info("In its evaluation, this policy did better when sampling. Try --explore.")
-        own = config.env, config.env_config
-        wrappers = config.wrappers if wrappers is None else wrappers
+        config = trusted_config(checkpoint.read(source))
+        own = TrainedIn(config.env, config.env_config, config.wrappers, is_trusted=True)
         if env is not None:
             find_env(env)  # A misspelt name should not wait for TensorFlow.
         policy = _load(source)
     elif controller is None:
         policy = source if isinstance(source, Policy | TeamPolicy) else _load(source)
         own = policy.trained_in
-        if env is None and own[0] is not None and policy.own_wrappers is None:
-            find_env(own[0], trusted=False)  # The name came from an export.
-        wrappers = policy.own_wrappers if wrappers is None else wrappers
-    if env is None and own[0] is None:
+        if env is None and own.env is not None and not own.is_trusted:
+            find_env(own.env, trusted=False)
+    if env is None and own.env is None:
         raise ConfigError("This policy does not say which environment it is for: give --env.")
-    if env is None or _is_same(env, own[0]):
-        env, env_config = own[0] if env is None else env, {**own[1], **(env_config or {})}
-    trusted = wrappers is not None
-    if policy and not trusted:
-        wrappers = plain.with_types(policy.description.wrappers)
+    names = own.env, policy and policy.description.env_name
+    is_own = env is None or any(_is_same(env, name) for name in names)
+    env = own.env if env is None else env
+    env_config = _arguments(plain.with_types(dict(own.env_config)), env_config, is_own, env)
+    trusted = wrappers is not None or own.is_trusted
+    wrappers = _own_wrappers(own) if wrappers is None else wrappers
     plain.refuse_unsaved({"env": env, "env_config": env_config, "wrappers": wrappers})
     maker = find_wrapped(env, Config().replace(wrappers=wrappers).wrappers, trusted=trusted)
     env_config = drawing(bare(maker), env_config) if draws else env_config
@@ -137,7 +137,7 @@ def open_policy(
             return Controller(controller, Task.of(instance)), instance
         task = policy.description.task.as_seen_in(instance)
         # Spaces that were inferred from data may be narrower than the environment's.
-        inferred = own[0] is None and policy.description.algo in ("dt", "bc")
+        inferred = own.env is None and policy.description.algo in ("dt", "bc")
         policy.description.task.require_match(task, str(env), narrower=inferred)
         if inferred:
             warn_if_normalized(policy.description.task.continuous, task.continuous)
@@ -145,6 +145,36 @@ def open_policy(
         close_env(instance)
         raise
     return policy, instance
+
+
+def _arguments(
+    own: Mapping[str, Any], given: Mapping[str, Any] | None, is_own_env: bool, env: Any
+) -> Mapping[str, Any]:
+    """The `env_config` to play with. Leaving out a withheld value would be another task."""
+    if not is_own_env and (given is not None or is_instance(env) or not sharing.withheld(own)):
+        if lacking := [key for key in own if key not in (given or {})]:
+            _log.warning("This is another environment, so it does not get the run's %s.", lacking)
+        return given or {}
+    filled = sharing.filled(own, given or {})
+    if missing := sharing.withheld(filled):
+        flags = " ".join(f"--set=env_config.{key}=..." for key in missing)
+        raise ConfigError(
+            f"This export withholds values of `env_config`. Give them, as in {flags}, or evaluate "
+            "its run instead. An export keeps the text of the keys in `shared_keys`."
+            + " For an environment that takes none, give env_config={}."
+            * (not is_own_env)
+        )
+    return filled
+
+
+def _own_wrappers(own: TrainedIn) -> Sequence[Any]:
+    if missing := sharing.withheld(own.wrappers):
+        raise ConfigError(
+            f"This export withholds its wrappers' arguments {', '.join(missing)}. Fill them in, as "
+            f"in --set='wrappers={json.dumps(own.wrappers)}', or evaluate its run instead. An "
+            "export keeps the text of the keys in `shared_keys`."
+        )
+    return plain.with_types(own.wrappers)
 
 
 def _load(source: str | Path) -> Policy | TeamPolicy:
@@ -178,6 +208,8 @@ def trusted_config(saved: checkpoint.Checkpoint) -> Config:
 
 def _is_same(env: Any, own: Any) -> bool:
     """`module:Foo-v0` is `Foo-v0`, whatever registers it, but `a:make` is not `b:make`."""
+    if isinstance(own, str) and not isinstance(env, str):
+        return registry.name_of(env) == own
     if not (isinstance(env, str) and isinstance(own, str)):
         return bool(env == own)
     (module, _, name), (own_module, _, own_name) = env.rpartition(":"), own.rpartition(":")

@@ -78,7 +78,11 @@ def define_play_flags() -> None:
     flags.DEFINE_string("env", None, "The environment. By default, the one used in training.")
     define_set_flag("Changes the environment, as env_config.key=value or wrappers=[...].")
     flags.DEFINE_integer("seed", None, "The random seed, for reproducible episodes.")
-    flags.DEFINE_bool("explore", False, "Samples actions instead of acting greedily.")
+    flags.DEFINE_bool(
+        "explore",
+        None,
+        "Samples actions; --noexplore acts greedily. Default: whichever scored better in training.",
+    )
     flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
 
 
@@ -110,9 +114,9 @@ def with_set_flags(values: dict[str, Any]) -> dict[str, Any]:
 def _env_settings_from_flags() -> dict[str, Any]:
     """For binaries that only play: the environment's settings are all that --set can reach."""
     values = with_set_flags({})
-    env_config = values.pop("env_config", {})
+    env_config = values.pop("env_config", None)
     wrappers = values.pop("wrappers", None)
-    if values or not isinstance(env_config, dict):
+    if values or not isinstance(env_config, dict | None):
         key = next(iter(values), "env_config")
         raise ConfigError(f"Here --set takes only env_config.key=value and wrappers, not `{key}`.")
     return {"env_config": env_config, "wrappers": wrappers}

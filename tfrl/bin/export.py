@@ -14,11 +14,13 @@ def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run directory or a checkpoint.")
     flags.DEFINE_string("export_dir", None, "The directory to add the new version to.")
     flags.DEFINE_string("format", "saved_model", "saved_model (for TF Serving), litert or onnx.")
+    flags.DEFINE_bool("force", False, "Adds the version even if the last one has other spaces.")
 
 
 def main() -> None:
     policy, export_dir = common.required("policy"), common.required("export_dir")
-    print(f"Exported {tfrl.export(policy, export_dir, common.FLAGS.format)}")
+    version = tfrl.export(policy, export_dir, common.FLAGS.format, force=common.FLAGS.force)
+    print(f"Exported {version}")
 
 
 def run() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tfrl.configs import plain
+from tfrl.configs.common import Config
 from tfrl.configs.wrappers import parts
 
 WITHHELD = "<withheld>"
@@ -57,6 +58,23 @@ def withheld(arguments: Any) -> list[str]:
     """The dotted keys whose values are missing."""
     found = (key for key, x in leaves(arguments) if isinstance(x, str) and x == WITHHELD)
     return list(dict.fromkeys(found))
+
+
+def filled(own: Mapping[Any, Any], given: Mapping[Any, Any]) -> dict[Any, Any]:
+    """`own` with the `given` values. Those that fill a mapping's gaps leave the rest of it."""
+    merged = {**own, **given}
+    for key in own.keys() & given.keys():
+        if isinstance(own[key], Mapping) and isinstance(given[key], Mapping) and withheld(own[key]):
+            merged[key] = filled(own[key], given[key])
+    return merged
+
+
+def unknown_keys(config: Config) -> list[str]:
+    """Those of `shared_keys` that name no argument."""
+    evaluation = getattr(config, "evaluation_env_config", {})
+    arguments = [config.env_config, evaluation, *(parts(x)[1] for x in config.wrappers)]
+    known = [f"{path}." for path, _ in leaves(arguments)]
+    return [x for x in config.shared_keys if not any(k.startswith(f"{x}.") for k in known)]
 
 
 def _joined(path: str, key: Any) -> str:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfrl.models.actions import Actions
 from tfrl.ops.distributions import Distribution
+from tfrl.specs.description import Acts
 from tfrl.specs.task import Task
 
 
@@ -27,6 +28,7 @@ class Actor(keras.Model):
     state_size: int
     noise_size: int
     reads_reward: bool
+    acts: Acts = "greedy"  # How its policy plays unless it is told.
     extra_inputs: dict[str, float] = {}  # noqa: RUF012  Further `[B]` inputs, with defaults.
 
     def __init__(self, task: Task) -> None:

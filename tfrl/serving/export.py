@@ -31,11 +31,14 @@ def export_network(
     export_dir: str | Path,
     format: str = "saved_model",
     role: Role | None = None,
+    force: bool = False,
 ) -> Path:
     """Adds the next numbered version to `export_dir`. It appears whole and right, or not at all."""
     base = Path(export_dir).expanduser()
     layout.require_room(base, format)
     layout.require_team_room(base, [], format)
+    if not force:
+        layout.require_same_spaces(base, network.task, config)
     live = live_policy(network, config.replace(xla=False), role)  # A few steps would not repay XLA.
     about = dataclasses.replace(live.description, weights_digest=_digest(network))
     with files.writing(f"the export {base}"), layout.drafting(base) as draft:
@@ -50,17 +53,21 @@ def export_network(
                 problem = probes.difference(about, live.run, exported.run, config.context_steps)
         if problem:
             raise CheckpointError(f"Nothing was exported to {base}: {problem}.")
-        return layout.publish(draft, base)
+        version = layout.publish(draft, base)
+    layout.mention_wrappers(about, version)
+    return version
 
 
 def export_team(
-    actors: Mapping[Role, Actor], config: Config, export_dir: str | Path, format: str
+    actors: Mapping[Role, Actor], config: Config, export_dir: str | Path, format: str, force: bool
 ) -> Path:
     """Adds a version to each policy's own directory in `export_dir`, which it gives."""
     base = Path(export_dir).expanduser()
     layout.require_team_room(base, [role.name for role in actors], format)
+    for role, actor in () if force else actors.items():  # All of the team, or none of it.
+        layout.require_same_spaces(base / role.name, actor.task, config)
     for role, actor in actors.items():
-        export_network(actor, config, base / role.name, format, role)
+        export_network(actor, config, base / role.name, format, role, force)
     return base
 
 

@@ -1,24 +1,33 @@
 """An export on the disk: numbered versions, each a model with its description and checksums."""
 
 import contextlib
-import itertools
+import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tfrl.base import files
 from tfrl.base.errors import CheckpointError, ConfigError, suggest
+from tfrl.configs.common import Config
 from tfrl.configs.sizes import MAX_STATE
+from tfrl.configs.wrappers import parts
 from tfrl.specs.description import Description
 from tfrl.specs.roles import Role
+from tfrl.specs.spaces import Layout
+from tfrl.specs.task import Task
 
 DESCRIPTION = "assets.extra/tfrl.json"
 CHECKSUMS = "assets.extra/SHA256SUMS"
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 MODEL_FILES = {"saved_model": "saved_model.pb", "litert": "model.tflite", "onnx": "model.onnx"}
 MAX_TEXT_BYTES = 64 << 20
+USED = ".used"  # Beside the versions: an empty file for each number that has been given out.
+_ONLY_WATCH = "TimeLimit", "RecordEpisodeStatistics", "RecordVideo", "HumanRendering"
 
 
 def format_of(version: Path) -> str | None:
@@ -62,9 +71,56 @@ def _policy_in(path: Path) -> Path | None:
 
 
 def read_role(version: Path) -> Role | None:
+    return _description(version).role
+
+
+def _description(version: Path) -> Description:
     with reading(version):
         text = files.read_at_most(version / DESCRIPTION, MAX_TEXT_BYTES)
-        return Description.from_text(text, version).role
+        return Description.from_text(text, version)
+
+
+def require_same_spaces(base: Path, task: Task, config: Config) -> None:
+    """A server goes over to a new version by itself, and its clients would send the old inputs."""
+    for version in reversed(files.numbered(base)):
+        try:
+            served = _description(version).task
+        except CheckpointError:  # Damaged, so the one before it is what clients know.
+            continue
+        # Without an environment, the bounds of actions are just the range of this data.
+        bounds_differ = config.env is not None and _bounds(served) != _bounds(task)
+        for kind, old, new in (
+            ("observation", served.obs, task.obs),
+            ("action", served.action, task.action),
+        ):
+            if _form(old) != _form(new) or (kind == "action" and bounds_differ):
+                raise ConfigError(
+                    f"{version} has the {kind} space {old.space}, and this policy has {new.space}, "
+                    "which would break that version's clients. Give a new `export_dir`, or add "
+                    "the version anyway with `tfrl export --force`."
+                )
+        return
+
+
+def _form(layout: Layout) -> list[Any]:
+    return [
+        (f.path, f.shape, f.dtype, f.is_discrete and (f.counts.tolist(), f.starts.tolist()))
+        for f in layout.fields
+    ]
+
+
+def _bounds(task: Task) -> list[Any]:
+    return [np.float32([f.space.low, f.space.high]).tolist() for f in task.continuous]
+
+
+def mention_wrappers(about: Description, source: object) -> None:
+    if names := [str(name) for name, _ in map(parts, about.wrappers) if name not in _ONLY_WATCH]:
+        logging.getLogger("tfrl").warning(
+            "%s was trained behind wrappers, which are not part of the policy: %s. Pass its "
+            "observations and actions through the same ones.",
+            source,
+            ", ".join(names),
+        )
 
 
 def require_team_room(base: Path, names: Collection[str], format: str) -> None:
@@ -111,17 +167,23 @@ def publish(draft: Path, base: Path) -> Path:
         else:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-    highest = max((int(path.name) for path in files.numbered(base)), default=0)
-    for number in itertools.count(highest + 1):
-        version = base / str(number)
-        try:
-            draft.rename(version)  # Never replaces a directory that has files.
-            break
-        except OSError:
-            if not version.exists():  # Otherwise another exporter took this number first.
-                raise
+    version = base / str(_claim_number(base))
+    draft.rename(version)
     files.sync_directory(base)
     return version
+
+
+def _claim_number(base: Path) -> int:
+    """Never one that was used: an episode in progress would send its state to other weights."""
+    (used := base / USED).mkdir(exist_ok=True)
+    names = [path.name for path in (*base.iterdir(), *used.iterdir())]
+    number = max((int(name) for name in names if name.isdecimal()), default=0)
+    while True:
+        number += 1
+        with contextlib.suppress(FileExistsError):  # Another exporter was first.
+            (used / str(number)).touch(exist_ok=False)
+            files.sync_directory(used)
+            return number
 
 
 def read(version: Path) -> Description:
@@ -129,8 +191,7 @@ def read(version: Path) -> Description:
     if not (version / DESCRIPTION).is_file():
         raise CheckpointError(f"{version} is not a tfrl export: it has no {DESCRIPTION}.")
     with reading(version):
-        stated = files.read_at_most(version / DESCRIPTION, MAX_TEXT_BYTES)
-        description, present = Description.from_text(stated, version), _files(version)
+        description, present = _description(version), _files(version)
         if max(description.state_size, description.noise_size) > MAX_STATE:
             raise ValueError(f"its state is past the limit of {MAX_STATE:,} numbers.")
         sums = version / CHECKSUMS

@@ -9,19 +9,21 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tfrl.configs import plain
+from tfrl.base import registry
+from tfrl.configs import plain, sharing
 from tfrl.configs.common import Config
 from tfrl.configs.wrappers import parts
 from tfrl.envs.games import KNOWN_MODULES
 from tfrl.models.actor import Actor
 from tfrl.ops.compiling import Compiled
-from tfrl.serving.policy import Policy
+from tfrl.serving.policy import Policy, TrainedIn
 from tfrl.serving.signatures import signatures
 from tfrl.specs.description import Description
 from tfrl.specs.roles import Role
 
 
 def describe(network: Actor, config: Config, role: Role | None = None) -> Description:
+    shared = sharing.shared(plain.to_plain(config))
     return Description(
         task=network.task,
         state_size=network.state_size,
@@ -30,31 +32,38 @@ def describe(network: Actor, config: Config, role: Role | None = None) -> Descri
         extra_inputs=dict(network.extra_inputs),
         return_range=network.return_range.numpy().tolist() if network.extra_inputs else None,
         algo=config.algo,
+        acts=network.acts,
         role=role,
-        wrappers=[_described(entry) for entry in config.wrappers],
-        **_environment(config),
+        env=_gymnasium_id(config.env),
+        env_name=config.env if isinstance(config.env, str) else registry.name_of(config.env),
+        env_config={str(key): _exact(x) for key, x in shared["env_config"].items()},
+        wrappers=[_described(entry) for entry in shared["wrappers"]],
     )
 
 
+def _as_json(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return sharing.WITHHELD
+
+
+def _exact(value: Any) -> Any:
+    """What JSON would change, such as a tuple, is withheld too, and so is asked for."""
+    return value if _as_json(value) == value else sharing.WITHHELD
+
+
 def _described(wrapper: Any) -> Any:
-    """As JSON. What that cannot hold leaves a marker, so that nobody takes the rest for all."""
-    try:
-        return json.loads(json.dumps(plain.as_plain(wrapper), allow_nan=False))
-    except (TypeError, ValueError):
-        return {plain.as_plain(parts(wrapper)[0]): plain.as_plain(object())}
+    name, arguments = parts(wrapper)
+    return {name: {k: _as_json(x) for k, x in arguments.items()}} if arguments else name
 
 
-def _environment(config: Config) -> dict[str, Any]:
-    """The environment, where naming it takes no import and JSON keeps its settings exactly."""
-    name = config.env.rpartition(":")[2] if isinstance(config.env, str) else ""
-    try:
-        exact = json.loads(json.dumps(config.env_config, allow_nan=False)) == config.env_config
-    except (TypeError, ValueError):
-        exact = False
+def _gymnasium_id(env: Any) -> str | None:
+    """The environment, where naming it takes no import."""
+    name = env.rpartition(":")[2] if isinstance(env, str) else ""
     # Exporting a run does not import the module that registers its id.
     is_id = name in gymnasium.registry or re.fullmatch(r".+-v\d+", name)
-    known = exact and (is_id or KNOWN_MODULES.fullmatch(name))
-    return {"env": name, "env_config": config.env_config} if known else {}
+    return name if is_id or KNOWN_MODULES.fullmatch(name) else None
 
 
 def live_policy(network: Actor, config: Config, role: Role | None = None) -> Policy:
@@ -70,6 +79,5 @@ def live_policy(network: Actor, config: Config, role: Role | None = None) -> Pol
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
     policy = Policy(describe(network, config, role), run)
-    policy.trained_in = config.env, config.env_config
-    policy.own_wrappers = config.wrappers
+    policy.trained_in = TrainedIn(config.env, config.env_config, config.wrappers, is_trusted=True)
     return policy

@@ -16,6 +16,7 @@ from tfrl.serving import address, layout, runtimes
 from tfrl.serving.client import RemotePolicy
 from tfrl.serving.policy import Policy
 from tfrl.serving.team import TeamPolicy
+from tfrl.specs.description import stored_acts
 from tfrl.specs.roles import Role
 from tfrl.storage import checkpoint
 
@@ -42,6 +43,7 @@ def load_policy(source: str | Path, agent: Any = None) -> Policy:
     if agent is None and len(policies) > 1:
         agents = ", ".join(x for each in TeamPolicy(policies).roles for x in each.agents)
         raise ConfigError(f"{source} has several policies. Give `agent`, one of: {agents}.")
+    layout.mention_wrappers(policies[0].description, source)
     return policies[0] if agent is None else TeamPolicy(policies)[agent]
 
 
@@ -59,7 +61,7 @@ def load_policies(source: str | Path) -> list[Policy]:
 
     policies = [live_policy(network, config, role) for role, (network, config) in loaded.items()]
     for policy in policies:
-        policy.own_wrappers = None
+        policy.trained_in = policy.trained_in._replace(is_trusted=False)
     return policies
 
 
@@ -67,20 +69,24 @@ def _roles(saved: checkpoint.Checkpoint) -> list[Role | None]:
     return [*saved.team] or [None]
 
 
-def export(source: str | Path, export_dir: str | Path, format: str = "saved_model") -> Path:
+def export(
+    source: str | Path, export_dir: str | Path, format: str = "saved_model", *, force: bool = False
+) -> Path:
     """Exports a trained policy as the next numbered version in a directory.
 
     Args:
       source: A checkpoint, or a run directory, whose newest checkpoint is used.
       export_dir: The directory of versions. It can hold only one format.
       format: `saved_model`, `litert` or `onnx`.
+      force: Adds the version even if its spaces differ from those of the newest one there, which
+        breaks the clients of a server that follows the directory.
 
     Returns:
       The path of the new version. With several agents, it is `export_dir`, in which each policy
         has its own directory of versions.
 
     Raises:
-      ConfigError: The format is unknown or differs from the directory's, or `source` is an export.
+      ConfigError: The format or the spaces differ from the directory's, or `source` is an export.
       CheckpointError: The checkpoint cannot be read, or the export fails its checks.
     """
     path = _path(source)
@@ -94,9 +100,9 @@ def export(source: str | Path, export_dir: str | Path, format: str = "saved_mode
     from tfrl.serving.export import export_network, export_team
 
     if not saved.team:
-        return export_network(*loaded[0], export_dir, format)
+        return export_network(*loaded[0], export_dir, format, force=force)
     actors = {role: network for role, (network, _) in zip(saved.team, loaded, strict=True)}
-    return export_team(actors, loaded[0][1], export_dir, format)
+    return export_team(actors, loaded[0][1], export_dir, format, force)
 
 
 def _path(source: Any) -> Path:
@@ -125,5 +131,6 @@ def load_network(saved: checkpoint.Checkpoint, role: Role | None = None) -> tupl
 
     network = pkgutil.resolve_name(config.learner_class).make_actor(resolved, task)
     network.explore(config.epsilon_at(saved.state["tally"]["timesteps"], 0))
+    network.acts = stored_acts(saved.state, saved.path)
     weights.set_weights(weights.named_variables(network), values)
     return network, config

@@ -1,8 +1,8 @@
 """Acting one step at a time, the same way whatever runs the model. NumPy only."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,13 @@ from tfrl.base.errors import ConfigError, DataError
 from tfrl.specs.description import Description, warn_if_far
 
 Run = Callable[[str, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
+
+
+class TrainedIn(NamedTuple):
+    env: Any
+    env_config: Mapping[str, Any]
+    wrappers: Sequence[Any]
+    is_trusted: bool  # Whether these are a config's in this process. A file's import nothing.
 
 
 class Policy:
@@ -23,14 +30,14 @@ class Policy:
         self.description, self.run = description, run
         self.observation_space = description.task.obs.space
         self.action_space = description.task.action.space
-        self.trained_in: tuple[Any, dict[str, Any]] = description.env, description.env_config
-        # The wrappers of a config in this process. A description's own are never imported.
-        self.own_wrappers: tuple[Any, ...] | None = None
+        self.trained_in = TrainedIn(
+            description.env, description.env_config, description.wrappers, is_trusted=False
+        )
         self._random = np.random.default_rng()
         self._asked: float | None = None  # The last `target_return`, to warn of each only once.
 
     def seed(self, seed: int | None) -> None:
-        """Seeds the sampling of actions, which makes `explore=True` reproducible."""
+        """Seeds the sampling of actions, which makes sampled play reproducible."""
         self._random = np.random.default_rng(seed)
 
     def act(
@@ -39,7 +46,7 @@ class Policy:
         state: Any = None,
         *,
         reward: float | None = None,
-        explore: bool = False,
+        explore: bool | None = None,
         prev_action: Any = None,
         target_return: float | None = None,
     ) -> tuple[Any, np.ndarray]:
@@ -50,7 +57,8 @@ class Policy:
           state: The state that the last call returned. None starts an episode.
           reward: The reward for the last action. It is needed only with `model.use_prev_reward`,
             and by a Decision Transformer.
-          explore: Samples the action instead of acting greedily.
+          explore: True samples the action, and False takes the most likely one. By default, the
+            policy acts in the way that scored better in its run (`description.acts`).
           prev_action: The action that was really applied, if it differs from the last call's.
           target_return: The return to ask a Decision Transformer for.
 
@@ -80,6 +88,7 @@ class Policy:
                 warn_if_far(inputs["target_return"].item(), about.return_range)
         elif target_return is not None:
             raise ConfigError(f"`target_return` is for a Decision Transformer, not {about.algo}.")
+        explore = about.acts == "sampled" if explore is None else explore
         if explore:
             inputs["noise"] = self._random.random((1, about.noise_size), np.float32)
 

@@ -37,7 +37,6 @@ class TeamPolicy:
         self.roles = {x.description.role: x for x in policies if x.description.role}
         self.policies = {role.name: policy for role, policy in self.roles.items()}
         self.description, self.trained_in = policies[0].description, policies[0].trained_in
-        self.own_wrappers = policies[0].own_wrappers
 
     def __getitem__(self, agent: Any) -> Policy:
         try:

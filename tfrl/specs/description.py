@@ -3,14 +3,15 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, get_args
 
 from tfrl.base.errors import CheckpointError, check_version
 from tfrl.specs.roles import Role
 from tfrl.specs.task import Task
 
 FORMAT_VERSION = 1
+Acts = Literal["greedy", "sampled"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,10 @@ class Description:
     extra_inputs: dict[str, float]  # Further float32 `[B]` inputs, with their defaults.
     return_range: list[float] | None = None  # Of the data that a Decision Transformer learned.
     algo: str
+    acts: Acts = "greedy"  # How it plays unless it is told: whichever scored better.
     env: str | None = None  # A Gymnasium id, never anything to import.
+    env_name: str | None = None  # As the run named it. It is only ever compared.
+    # Here and in `wrappers`, a marker stands for each value that was withheld.
     env_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     # What observations have passed through, in the form of the setting. A client must do the same.
     wrappers: list[Any] = dataclasses.field(default_factory=list)
@@ -58,7 +62,9 @@ class Description:
                 extra_inputs={name: float(x) for name, x in values["extra_inputs"].items()},
                 return_range=[float(x) for x in values.get("return_range") or ()] or None,
                 algo=values["algo"],
+                acts=stored_acts(values, source),
                 env=values["env"] and str(values["env"]),
+                env_name=values.get("env_name") and str(values["env_name"]),
                 env_config=dict(values["env_config"]),
                 wrappers=list(values.get("wrappers", ())),
                 weights_digest=values.get("weights_digest"),
@@ -68,6 +74,12 @@ class Description:
             raise
         except Exception as error:  # Gymnasium refuses a bad space in many ways.
             raise CheckpointError(f"{source} does not describe a policy: {error!r}") from None
+
+
+def stored_acts(values: Mapping[str, Any], source: object) -> Acts:
+    if (acts := values.get("acts", "greedy")) not in get_args(Acts):
+        raise CheckpointError(f"{source} is damaged: `acts` is {acts!r}, not greedy or sampled.")
+    return acts
 
 
 def warn_if_far(target_return: float, return_range: Sequence[float]) -> None:

@@ -371,10 +371,12 @@ class Algorithm:
         parts = self.network.task, state, groups, self.team
         return lambda path: checkpoint.write(path, to_plain(self.config), *parts)
 
-    def export(self, export_dir: str | Path, format: str = "saved_model") -> Path:
+    def export(
+        self, export_dir: str | Path, format: str = "saved_model", *, force: bool = False
+    ) -> Path:
         """Exports the current weights as `tfrl.export` does, and returns the version's path."""
         with self.plan.lock:
-            return export_network(self.network, self.config, export_dir, format)
+            return export_network(self.network, self.config, export_dir, format, force=force)
 
     def stop(self) -> None:
         """Ends every thread and process, and closes every environment. Safe to call twice."""

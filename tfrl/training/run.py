@@ -160,8 +160,7 @@ def train(
             )
         cleanup.enter_context(algorithm)
         if export_dir is not None:
-            names = [role.name for role in algorithm.team]
-            layout.require_team_room(Path(export_dir).expanduser(), names, "saved_model")
+            _require_room(Path(export_dir).expanduser(), algorithm)
         trackers = cleanup.enter_context(
             tracking.Tracking(config.tracking, Path(run.path if run else ""))
         )
@@ -172,6 +171,14 @@ def train(
             trackers.export = algorithm.export(export_dir)
             _log.info("Exported %s", trackers.export)
         return result
+
+
+def _require_room(base: Path, algorithm: "Algorithm") -> None:
+    """Refuses now what would stop the final export."""
+    team = {role.name: task for role, task in algorithm.team.items()}
+    layout.require_team_room(base, team, "saved_model")
+    for name, task in (team or {"": algorithm.network.task}).items():
+        layout.require_same_spaces(base / name, task, algorithm.config)
 
 
 def stored_config(run_dir: Any, required: bool = False) -> dict[str, Any]:

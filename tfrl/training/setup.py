@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError
-from tfrl.configs import plain, sizes
+from tfrl.configs import plain, sharing, sizes
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.configs.models import CustomConfig, resolve_model
 from tfrl.configs.off_policy import QSettings, ReplaySettings, SACSettings
@@ -34,6 +34,8 @@ def build(
     """`default_task` is that of the weights that will be set. It may stand for an environment."""
     plain.refuse_unsaved(config)
     plain.require_storable(config)
+    for key in sharing.unknown_keys(config):
+        _log.warning("`shared_keys` names %r, which no argument of the run is called.", key)
     if config.seed is None:
         config = config.replace(seed=secrets.randbelow(2**31))
     for module in config.imports:

@@ -102,9 +102,11 @@ class TeamAlgorithm(Algorithm):
     def policy(self) -> Any:
         return TeamPolicy([live_policy(x, self.config, role) for role, x in self._actors().items()])
 
-    def export(self, export_dir: str | Path, format: str = "saved_model") -> Path:
+    def export(
+        self, export_dir: str | Path, format: str = "saved_model", *, force: bool = False
+    ) -> Path:
         """Writes the next version in `export_dir/<policy>` for each policy."""
-        return export_team(self._actors(), self.config, export_dir, format)
+        return export_team(self._actors(), self.config, export_dir, format, force)
 
     def _actors(self) -> dict[Any, Any]:
         return {role: self.network.policies[role.name] for role in self.team}

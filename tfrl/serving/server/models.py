@@ -145,6 +145,7 @@ class Models:
             _log.warning("Version %d is not served. %s", number, error)
             return _Version(stamp, {}, error=str(error))
         _log.info("Loaded version %d.", number)
+        layout.mention_wrappers(about, path)
         return _Version(stamp, signatures, metadata)
 
     def require_any(self) -> None:
