@@ -46,8 +46,8 @@ class ReplaySettings(OnlineConfig):
     """The replay ratio: steps replayed for each step collected. DQN chooses 32. SAC chooses the
     batch size, which gives one update per step, or half that with a memory. For Ape-X, it is an
     upper limit."""
-    checkpoint_replay: bool = False
-    """Saves the replay buffer and its priorities in checkpoints."""
+    checkpoint_replay: bool = True
+    """Keeps the replay buffer in a run's newest checkpoint, so that a resume goes on with it."""
     hold_noise: bool = True
     """For up to 100,000 steps, holds random actions for several steps at a time in environments
     that have neither terminated nor given a positive reward. DQN and Ape-X also keep epsilon at or
