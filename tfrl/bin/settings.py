@@ -14,7 +14,7 @@ from tfrl.configs.models import MODELS, resolve_model
 from tfrl.configs.offline import OfflineConfig
 from tfrl.envs.wrapping import find_wrapped
 from tfrl.storage import tracking
-from tfrl.training.run import Limits
+from tfrl.training.limits import Limits
 
 _NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
 _LIMITS = {

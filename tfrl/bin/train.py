@@ -6,10 +6,12 @@
   tfrl train --run_dir=runs/a --resume --stop_steps=2000000
 
 Named flags override --config, and --set overrides both. --helpfull lists every setting.
-Training ends at the first --stop_* limit, or on Ctrl-C. The exit status is 3 if --stop_return was
-not reached. --resume keeps the run's limits, unless you give new ones.
+Training ends at the first --stop_* limit, or on Ctrl-C. The exit status is 3 if the stored policy
+did not reach --stop_return. --resume keeps the run's limits, unless you give new ones.
 """
 
+import contextlib
+import math
 import re
 import secrets
 import shlex
@@ -22,7 +24,7 @@ from absl import flags
 import tfrl
 from tfrl.analysis import curves
 from tfrl.analysis.progress import progress_of
-from tfrl.base.errors import ConfigError
+from tfrl.base.errors import CheckpointError, ConfigError
 from tfrl.bin import common, settings
 from tfrl.bin.common import FLAGS
 from tfrl.bin.interrupts import acknowledging
@@ -30,8 +32,11 @@ from tfrl.bin.progress import Progress, SeedsProgress
 from tfrl.configs import plain, reference
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.experiments import seeds
+from tfrl.storage import checkpoint
 from tfrl.storage.run_directory import BEST
-from tfrl.training.run import Limits, stored_config, stored_limits
+from tfrl.training import final_score
+from tfrl.training.limits import Limits
+from tfrl.training.run import stored_config, stored_limits
 
 
 def define_flags() -> None:
@@ -78,15 +83,26 @@ def main() -> int:
         raise
     target = limits.get("stop_return")
     missed = target is not None and not Limits(**limits).solved(result, config)
+    if final_score.MEAN in result:
+        print(final_score.in_words(result))
     if target is not None:
-        print(f"{'Did not reach' if missed else 'Reached'} a mean return of {target:g}.")
-    if (best := Path(run_dir).expanduser() / BEST).is_dir():
-        print(f"The checkpoint with the best score is {best}.")
+        is_unsure = missed and result.get(final_score.MEAN, -math.inf) >= target
+        verdict = "Too few to confirm" if is_unsure else "Did not reach" if missed else "Reached"
+        print(f"{verdict} a mean return of {target:g}.")
+    _mention_best(Path(run_dir).expanduser() / BEST)
     env = " --env=YOUR_ENV" if config.env is None else ""
     print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={shlex.quote(str(run_dir))}{env}")
     if isinstance(config, OnlineConfig) and (missed or target is None):
         _point_to_diagnose([run_dir])
     return 3 if missed else 0
+
+
+def _mention_best(path: Path) -> None:
+    with contextlib.suppress(CheckpointError):  # There may be none.
+        state = checkpoint.read(path).state
+        for key, kind in {"score": "evaluation", "training_score": "training return"}.items():
+            if key in state:
+                print(f"The checkpoint with the best {kind}, {state[key]:.4g}, is {path}.")
 
 
 def _point_to_diagnose(run_dirs: list[str | Path]) -> None:
@@ -126,6 +142,8 @@ def _train_seeds() -> int:
         raise
     for seed in (failed := [seed for seed in each if seed.status == "failed"]):
         print(f"error: Seed {seed.number}: {seed.error} See {seed.log}.", file=sys.stderr)
+    for seed in (seed for seed in each if final_score.MEAN in (seed.result or ())):
+        print(f"Seed {seed.number}: {final_score.in_words(seed.result or {})}")
     if results := {seed.path: seed.result or {} for seed in each if seed not in failed}:
         print(f"The runs are in {directory}. Next: tfrl compare {shlex.quote(str(directory))}")
     solved = [Limits(**limits).solved(x, config) for x in results.values()]

@@ -101,6 +101,15 @@ class Encoder(keras.layers.Layer):
         for field, leaf in zip(self.fields, self._rows(obs), strict=True):
             field.update(leaf, tf.reshape(weights, [-1]))
 
+    def held(self, obs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The same fields, with their nearly constant numbers kept within the range seen."""
+        return [
+            field.normalizer.held(tf.cast(leaf, tf.float32))
+            if not field.picture and field.normalizer
+            else leaf
+            for field, leaf in zip(self.fields, obs, strict=True)
+        ]
+
     def _join(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         parts = [
             self.images[str(i)](x) if str(i) in self.images else x for i, x in enumerate(parts)

@@ -109,7 +109,7 @@ class Network(Actor):
         features = self.core_inputs(obs, reward, is_first, previous, state)
         if not self.core:
             return features, []
-        own = [self.change.halves(obs)[-1]] if self.change else []
+        own = [self.change.halves(self.encoder.held(obs))[-1]] if self.change else []
         own += [self._steps(is_first, state)[-1, :, None] + 1] if self.reads_step else []
         initial = self.core.initial_state(1)
         if not tf.nest.flatten(initial):
@@ -145,7 +145,8 @@ class Network(Actor):
         seen = self.encoder(obs)
         if not self.change:
             return seen
-        return tf.concat([seen, self.change(obs, is_first, state[:, self.last_obs])], -1)
+        change = self.change(self.encoder.held(obs), is_first, state[:, self.last_obs])
+        return tf.concat([seen, change], -1)
 
     def _head_inputs(
         self, features: tf.Tensor, obs: Sequence[tf.Tensor], is_first: tf.Tensor, state: tf.Tensor

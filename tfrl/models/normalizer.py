@@ -4,24 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 _CLIP = 10.0
+_STEADY = 0.01  # An input whose deviation is below this share of its mean is nearly constant...
+_ROUNDING = 1e-6  # ...as is one that stays this close to it.
 
 
-class Normalizer(keras.layers.Layer):
-    """Standardises the trailing `shape` of its inputs. Only `update` changes it."""
+class Moments(keras.layers.Layer):
+    """The mean and deviation of the trailing `shape` of some inputs. Only `update` changes them."""
 
     def __init__(self, shape: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.count = self.add_weight((), "zeros", trainable=False, name="count")
         self.mean = self.add_weight(tuple(shape), "zeros", trainable=False, name="mean")
         self.std = self.add_weight(tuple(shape), "ones", trainable=False, name="std")
-
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        # Below the floor, a feature's variation is float32's rounding.
-        scale = tf.maximum(self.std, 1e-6 * tf.abs(self.mean) + 1e-12)
-        return tf.clip_by_value((inputs - self.mean) / scale, -_CLIP, _CLIP)
+        self.built = True
 
     def update(self, inputs: tf.Tensor, weights: tf.Tensor) -> None:
         """Merges in a batch. `weights` covers its leading axes; all zero changes nothing."""
@@ -43,7 +42,66 @@ class Normalizer(keras.layers.Layer):
         self.std.assign(tf.cast(tf.sqrt(variance), tf.float32))
 
 
-class ReturnScale(Normalizer):
+class Range(keras.layers.Layer):
+    """The least and greatest values seen. It is empty while the first is above the second.
+
+    A nearly constant input is held within it. Standardising would otherwise turn the smallest
+    move into many deviations, for weights that never learned what to do with them.
+    """
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        empty = keras.initializers.Constant(np.stack([np.ones(shape), np.zeros(shape)]))
+        self.seen = self.add_weight((2, *shape), empty, trainable=False, name="seen")
+        self.built = True
+
+    def update(self, inputs: tf.Tensor, weights: tf.Tensor) -> None:
+        low, high = tf.unstack(self.seen.value)
+        axes = list(range(inputs.shape.rank - low.shape.rank))
+        counts = weights[(..., *[None] * (inputs.shape.rank - weights.shape.rank))] > 0
+        least = tf.reduce_min(tf.where(counts, inputs, np.inf), axes)
+        most = tf.reduce_max(tf.where(counts, inputs, -np.inf), axes)
+        wider = tf.stack([tf.minimum(least, low), tf.maximum(most, high)])
+        new = tf.where(low <= high, wider, tf.stack([least, most]))
+        self.seen.assign(tf.where(tf.reduce_any(counts), new, self.seen.value))
+
+    def is_steady(self, mean: tf.Tensor, std: tf.Tensor) -> tf.Tensor:
+        return (self.seen[0] <= self.seen[1]) & (std < _STEADY * tf.abs(mean) + _ROUNDING)
+
+    def held(self, inputs: tf.Tensor, mean: tf.Tensor, std: tf.Tensor) -> tf.Tensor:
+        bounded = tf.minimum(tf.maximum(inputs, self.seen[0]), self.seen[1])
+        return tf.where(self.is_steady(mean, std), bounded, inputs)
+
+    def scale(self, mean: tf.Tensor, std: tf.Tensor) -> tf.Tensor:
+        """The deviation, but enough to bring a nearly constant input's whole range near 0."""
+        least = tf.minimum(0.5 * self.seen[1] - 0.5 * self.seen[0], _STEADY * tf.abs(mean))
+        return tf.maximum(std, least)
+
+
+class Normalizer(Moments):
+    """Standardises its inputs."""
+
+    def __init__(self, shape: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(shape, **kwargs)
+        self.range = Range(shape)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        # Below the floor, a feature's variation is float32's rounding.
+        scale = tf.maximum(self.range.scale(self.mean, self.std), 1e-6 * tf.abs(self.mean) + 1e-12)
+        return tf.clip_by_value((self.held(inputs) - self.mean) / scale, -_CLIP, _CLIP)
+
+    def held(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self.range.held(inputs, self.mean, self.std)
+
+    def is_steady(self) -> tf.Tensor:
+        return self.range.is_steady(self.mean, self.std)
+
+    def update(self, inputs: tf.Tensor, weights: tf.Tensor) -> None:
+        super().update(inputs, weights)
+        self.range.update(tf.cast(inputs, tf.float32), tf.convert_to_tensor(weights))
+
+
+class ReturnScale(Moments):
     """The size of a discounted return, from the moments of rewards and of terminations.
 
     It is the root mean square that returns would have if rewards were independent and episodes

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.models.mlp import linear
-from tfrl.models.normalizer import Normalizer
+from tfrl.models.normalizer import Moments, Range
 from tfrl.specs.pictures import FRAME_SIDE, Picture, symbols
 
 _LARGEST_SIDE = 128  # A larger frame is averaged down, or its dense layer would be huge.
@@ -37,7 +37,9 @@ class Pixels(keras.layers.Layer):
         sides = picture.shape[:2]
         self.shrink = max(min(math.ceil(max(sides) / _LARGEST_SIDE), min(sides) // FRAME_SIDE), 1)
         shape = *(side // self.shrink for side in sides), picture.shape[2]
-        self.normalizer = Normalizer(shape) if normalize else None
+        self.normalizer = Moments(shape) if normalize else None
+        # Bytes have a natural step, which is the floor of their scale.
+        self.range = Range(shape[2:]) if normalize and not self.is_bytes else None
         self.built = True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -47,12 +49,17 @@ class Pixels(keras.layers.Layer):
         mean, std = self.normalizer.mean, self.normalizer.std
         floor = 1.0 if self.is_bytes else 1e-6 * tf.reduce_max(tf.abs(mean), [0, 1]) + 1e-12
         scale = tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(std), [0, 1])), floor)
+        if self.range:  # A whole channel may stand for one number, such as a set-point.
+            centre, spread = tf.nn.moments(mean.value, [0, 1])
+            x = self.range.held(x, centre, tf.sqrt(spread + tf.square(scale)))
         return tf.clip_by_value((x - mean) * (1 / scale), -10.0, 10.0)
 
     def update(self, inputs: tf.Tensor, weights: tf.Tensor) -> None:
         if self.normalizer:
             some = np.linspace(0, weights.shape[0] - 1, min(weights.shape[0], _SAMPLED), dtype=int)
             self.normalizer.update(self._floats(tf.gather(inputs, some)), tf.gather(weights, some))
+        if self.range:  # Of every row, since a channel may light up only rarely.
+            self.range.update(self._floats(inputs), weights)
 
     def _floats(self, inputs: tf.Tensor) -> tf.Tensor:
         x = tf.cast(channels_last(inputs, self.picture), tf.float32)

@@ -25,7 +25,7 @@ _CATCH_UP = 3  # Logged steps that are paid their updates along with each new on
 def _say_refilling() -> None:
     _log.warning(
         "Replay starts empty, and is refilled with `learning_starts` steps before learning goes "
-        "on. It is restored only with `checkpoint_replay` and the same workers and sizes."
+        "on. Only a run's newest checkpoint holds it, for the same task, workers and sizes."
     )
 
 

@@ -184,19 +184,32 @@ class Replay:
         self._tree.set(self._slots(*keys), real.any(0) * (error + 1e-6) ** self._spec.alpha)
 
     def contents(self) -> dict[str, np.ndarray]:
-        """Everything that `load` needs; not copies."""
-        counters = {"written": self._written, "largest": self._largest}
-        counters |= {"pending": self._pending, "numbers": self._numbers}
-        return self._arrays | counters | {"priorities": self._tree.values}
+        """Everything that `load` needs, less the rows that were never written; not copies."""
+        return self._views(int(self._written.max()))
 
     def load(self, contents: Mapping[str, np.ndarray]) -> int:
         """Takes another replay's contents if they fit, and gives `filled()`."""
-        own = self.contents()
-        if {k: v.shape for k, v in own.items()} == {k: v.shape for k, v in contents.items()}:
-            for name, array in own.items():
-                array[...] = contents[name]
-            self._tree.set(np.arange(len(self._tree.values)), self._tree.values)
+        # The rings may be whole, or end at the last row that was written.
+        for rows in None, int(np.max(contents.get("written", 0))):
+            own = self._views(rows)
+            if {k: v.shape for k, v in own.items()} == {k: v.shape for k, v in contents.items()}:
+                for name, array in own.items():
+                    array[...] = contents[name]
+                self._tree.set(np.arange(len(self._tree.values)), self._tree.values)
+                break
         return self.filled()
+
+    def _views(self, rows: int | None) -> dict[str, np.ndarray]:
+        """With each stream cut after so many `rows`."""
+        views = dict(self._arrays)
+        for name in views.keys() - {"recent_errors", "state"}:
+            views[name] = views[name][:, :rows]
+        if "state" in views and rows is not None:
+            by_stream = views["state"].reshape(len(views["reward"]), self._ring // self._stride, -1)
+            views["state"] = by_stream[:, : -(-rows // self._stride)]
+        counters = {"written": self._written, "largest": self._largest}
+        counters |= {"pending": self._pending, "numbers": self._numbers}
+        return views | counters | {"priorities": self._tree.values}
 
     def _slots(self, streams: np.ndarray, starts: np.ndarray) -> np.ndarray:
         return (streams * self._ring + starts % self._ring) // self._stride

@@ -110,7 +110,7 @@ def _form(layout: Layout) -> list[Any]:
 
 
 def _bounds(task: Task) -> list[Any]:
-    return [np.float32([f.space.low, f.space.high]).tolist() for f in task.continuous]
+    return [np.array([f.space.low, f.space.high], "f4").tolist() for f in task.continuous]
 
 
 def mention_wrappers(about: Description, source: object) -> None:

@@ -18,7 +18,7 @@ from tfrl.serving.policy import Policy
 from tfrl.serving.team import TeamPolicy
 from tfrl.specs.description import stored_acts
 from tfrl.specs.roles import Role
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, migrations
 
 
 def load_policy(source: str | Path, agent: Any = None) -> Policy:
@@ -132,5 +132,6 @@ def load_network(saved: checkpoint.Checkpoint, role: Role | None = None) -> tupl
     network = pkgutil.resolve_name(config.learner_class).make_actor(resolved, task)
     network.explore(config.epsilon_at(saved.state["tally"]["timesteps"], 0))
     network.acts = stored_acts(saved.state, saved.path)
-    weights.set_weights(weights.named_variables(network), values)
+    variables = weights.named_variables(network)
+    weights.set_weights(variables, migrations.with_ranges(values, variables))
     return network, config

@@ -28,6 +28,7 @@ from tfrl.specs.task import Task
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{8}\.npz")
+_REPLAY = re.compile(r"plan/\d+/")  # The arrays of each shard.
 MAX_MANIFEST_BYTES = 64 << 20
 _log = logging.getLogger("tfrl")
 
@@ -44,6 +45,7 @@ class Checkpoint:
     state: dict[str, Any]
     arrays_file: Path
     team: Team = dataclasses.field(default_factory=dict)  # Then `task` is its first policy's.
+    skips_replay: bool = False
 
     def arrays(self, group: str) -> dict[str, np.ndarray]:
         """The arrays of `model`, `learner` or `plan`."""
@@ -58,6 +60,7 @@ class Checkpoint:
                     m.filename.removeprefix(f"{group}/").removesuffix(".npy"): _array(archive, m)
                     for m in members
                     if m.filename.startswith(f"{group}/")
+                    and not (self.skips_replay and _REPLAY.match(m.filename))
                 }
         except Exception as error:  # Damage shows in too many ways to list.
             raise DamagedError(f"{self.arrays_file} is damaged: {error}") from None
@@ -121,6 +124,21 @@ def write(
         for old in directory.iterdir():
             if old.name not in (arrays_file.name, MANIFEST) and is_part(old):
                 old.unlink()
+
+
+def holds_replay(directory: Path) -> bool:
+    for file in (x for x in directory.iterdir() if _ARRAYS.fullmatch(x.name)):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            if any(map(_REPLAY.match, archive.namelist())):
+                return True
+    return False
+
+
+def rewrite(directory: Path, **state: Any) -> None:
+    """Writes a checkpoint again without its replay, and with these values in its state."""
+    saved = dataclasses.replace(_read(directory), skips_replay=True)
+    groups = {name: saved.arrays(name) for name in ("model", "learner", "plan")}
+    write(directory, saved.config, saved.task, saved.state | state, groups, saved.team)
 
 
 def is_part(file: Path) -> bool:

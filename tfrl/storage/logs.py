@@ -12,6 +12,7 @@ from typing import Any
 
 from tfrl.base import files
 
+SUPERSEDED = "metrics.superseded.jsonl"  # Rows whose work a resume did again, and damaged ones.
 _log = logging.getLogger("tfrl")
 
 
@@ -41,7 +42,7 @@ class _Records:
 
 
 class Logs:
-    """Drops what was logged after the point that training resumes from, and goes on from there."""
+    """Sets aside what was logged after the point that training resumes from, and goes on."""
 
     def __init__(
         self, metrics: Path, iteration: int, timesteps: int, cleanup: contextlib.ExitStack
@@ -49,13 +50,14 @@ class Logs:
         # Not TensorBoard's own writer, whose thread would meet a full disk out of our sight.
         from tensorboard.summary.writer.record_writer import RecordWriter
 
+        has_results = metrics.exists() and metrics.stat().st_size
         self.kept = _rewind(metrics, iteration)  # The last result that stays.
         self._metrics = _Records(metrics, cleanup)
         seconds, rest = divmod(time.time_ns(), 10**9)  # TensorBoard reads in the order of names.
         events = metrics.parent / f"events.out.tfevents.{seconds}.{rest:09d}"
         self._events = RecordWriter(_Records(events, cleanup))
         self._event(file_version="brain.Event:2")
-        if iteration:  # Tells TensorBoard to drop the same.
+        if has_results:  # Tells TensorBoard to drop the same.
             self._event(step=timesteps + 1, session_log={"status": "START"})
 
     def add(self, result: Mapping[str, Any]) -> None:
@@ -85,14 +87,25 @@ def _rewind(metrics: Path, iteration: int) -> dict[str, Any] | None:
         for number, line in enumerate(file, 1):
             if result := _kept(line, iteration):
                 size, last, count, lines = size + len(line), result, count + 1, number
+        if size < file.tell():
+            file.seek(0)
+            _set_aside([x for x in file if not _kept(x, iteration)], metrics.with_name(SUPERSEDED))
         if count == lines:
             file.truncate(size)
         else:  # Damage in the middle must not take the later results with it.
-            _log.warning("Damaged lines of %s are dropped: %d.", metrics, lines - count)
+            _log.warning("Damaged lines of %s are left out: %d.", metrics, lines - count)
             file.seek(0)
             with files.replacing(metrics) as mended:
                 mended.writelines(line for line in file if _kept(line, iteration))
     return last and {key: math.nan if value is None else value for key, value in last.items()}
+
+
+def _set_aside(lines: list[bytes], path: Path) -> None:
+    with path.open("ab") as file:
+        file.writelines(line.removesuffix(b"\n") + b"\n" for line in lines)
+        file.flush()
+        os.fsync(file.fileno())
+    _log.info("%d results that no checkpoint leads to are now in %s.", len(lines), path)
 
 
 def _kept(line: bytes, iteration: int) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ import filelock
 from tfrl.base import files
 from tfrl.base.errors import CheckpointError, ConfigError
 from tfrl.configs import text
+from tfrl.storage import checkpoint
 from tfrl.storage.checkpoint import MANIFEST, candidates, is_part
 from tfrl.storage.logs import Logs
 
@@ -75,7 +76,20 @@ class RunDirectory:
                 f"{self.path} already holds a run. Continue it with --resume, or choose another "
                 "--run_dir."
             )
+        if is_run:
+            self._require_checkpoints()
         self._cleanup.enter_context(_locked(self.path))
+
+    def _require_checkpoints(self) -> None:
+        """A run that died before its first one starts again. One that has lost them must not."""
+        folder, metrics = self.path / CHECKPOINTS, self.path / METRICS
+        if not folder.exists() and metrics.exists() and metrics.stat().st_size:
+            best = self.path / BEST
+            weights = f" To begin from its best weights, add --init_from={best}." * best.is_dir()
+            raise CheckpointError(
+                f"{self.path} has results, but {folder} is gone, so it cannot be resumed. Put that "
+                f"back, or choose another --run_dir.{weights}"
+            )
 
     def _foreign(self, is_run: bool) -> list[Path]:
         """Files that training would replace or remove, and that no run of tfrl wrote."""
@@ -91,7 +105,7 @@ class RunDirectory:
     def begin(
         self, config: Mapping[str, Any], limits: Mapping[str, Any], iterations: int, timesteps: int
     ) -> dict[str, Any] | None:
-        """Writes the settings, and drops whatever is from after the point that training is at.
+        """Writes the settings, and sets aside whatever is from after the point that training is at.
 
         Gives the last result that stays.
         """
@@ -107,14 +121,23 @@ class RunDirectory:
     def log(self, result: Mapping[str, Any]) -> None:
         self._logs.add(result)
 
-    def save(self, write: Callable[[Path], Path], iterations: int, keep: int) -> None:
-        """Adds a checkpoint, and only then removes the oldest."""
+    def save(
+        self, write: Callable[[Path], Path], iterations: int, keep: int, is_exact: bool
+    ) -> None:
+        """Adds a checkpoint, and only then removes the oldest, and the replay of the others.
+
+        If resuming `is_exact`, each keeps its replay, which it could not be resumed without.
+        """
         if iterations:  # After a power cut, results must reach as far as this.
             self._logs.sync()
         saved = write(self.path / CHECKPOINTS / f"{iterations:08d}")
         files.sync_directory(saved.parent)
         for directory in files.numbered(saved.parent)[:-keep]:
             shutil.rmtree(directory, ignore_errors=True)
+        for directory in () if is_exact else files.numbered(saved.parent)[:-1]:
+            if checkpoint.holds_replay(directory):
+                with contextlib.suppress(checkpoint.DamagedError):
+                    checkpoint.rewrite(directory)
 
     def _tidy(self, iteration: int) -> None:
         """Leaves only checkpoints that could be resumed from, so that no other counts as kept."""

@@ -1,9 +1,11 @@
 """A model, its learner and its plan, as one object that trains, saves and exports."""
 
+import contextlib
 import functools
 import logging
 import math
 import pkgutil
+import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -18,7 +20,7 @@ from tfrl.configs.common import Config
 from tfrl.configs.offline import OfflineConfig
 from tfrl.configs.on_policy import PolicyGradientSettings
 from tfrl.configs.plain import to_plain
-from tfrl.envs.making import EnvContext, innermost, make_env
+from tfrl.envs.making import EnvContext
 from tfrl.ops import weights
 from tfrl.plans.base import Plan
 from tfrl.plans.sampling import SamplingPlan
@@ -26,12 +28,13 @@ from tfrl.plans.stats import RunStats
 from tfrl.serving.export import export_network
 from tfrl.serving.live import live_policy
 from tfrl.serving.policy import Policy
+from tfrl.specs.description import Acts, stored_acts
 from tfrl.specs.roles import Team
 from tfrl.specs.task import Task
-from tfrl.storage import checkpoint
-from tfrl.training import runtime
+from tfrl.storage import checkpoint, migrations
+from tfrl.training import final_score, runtime, steady_inputs
 from tfrl.training.best import Best
-from tfrl.training.evaluator import SAMPLED_SCORE, SCORE, Evaluator, scores
+from tfrl.training.evaluator import SAMPLED_SCORE, SCORE, Evaluator, scores, side_by_side
 from tfrl.training.signals import OutOfTime
 
 _log = logging.getLogger("tfrl")
@@ -44,6 +47,8 @@ class Algorithm:
     """
 
     team: Team = {}  # noqa: RUF012  With several agents.
+    _evaluator_class: type[Evaluator] = Evaluator
+    _step_cost = 1  # Of an evaluation's step, in training's steps.
 
     def __init__(
         self, config: Config, resolved: Config, task: Task, saved: checkpoint.Checkpoint | None
@@ -70,13 +75,21 @@ class Algorithm:
         self._scores: dict[str, float] = {}  # Of the weights at the last result, if there is one.
         self.best: Best | None = None
         self.is_evaluating = False
-        self._borrows_env = False  # Whether evaluation plays in the training environment.
+        self.confirming: dict[str, int] = dict(state.get("confirming", {}))  # See `Ending`.
+        self.has_new_task: bool = state.get("has_new_task", False)  # Since its checkpoint.
+        self._acts: Acts | None = None  # Until it has been measured.
+        if saved and "acts" in state:
+            self.set_acts(stored_acts(state, saved.path))
         self.plan: Plan = plan(
             resolved, self.learner, make_actor, self.stats, state.get("plan", {})
         )
         try:
             if saved:
-                self.plan.load_arrays(arrays := saved.arrays("plan"))
+                arrays = saved.arrays("plan")
+                if "league" in arrays and self.network.opponent:
+                    past = weights.named_variables(self.network.opponent)
+                    arrays["league"] = migrations.vectors_with_ranges(arrays["league"], past)
+                self.plan.load_arrays(arrays)
                 for name, own in self.learner.arrays().items():
                     if (stored := arrays.get(f"learner/{name}", np.zeros(0))).shape == own.shape:
                         own[...] = stored
@@ -86,7 +99,8 @@ class Algorithm:
             raise
 
     def _load(self, saved: checkpoint.Checkpoint) -> None:
-        now, model, state = to_plain(self.config), saved.arrays("model"), saved.state["learner"]
+        now, state = to_plain(self.config), saved.state["learner"]
+        model = migrations.with_ranges(saved.arrays("model"), self._variables)
         if is_same := now.get("adaptive_horizon") in (
             saved.config.get("adaptive_horizon", False),
             None,
@@ -98,7 +112,8 @@ class Algorithm:
         with saved.fitting(now):
             weights.set_weights(self._variables, model)
         if is_same:
-            weights.set_weights(self.learner.variables, saved.arrays("learner"))
+            own = self.learner.variables
+            weights.set_weights(own, migrations.with_ranges(saved.arrays("learner"), own))
 
     def _parts(self, config: Any, task: Any, learner: type) -> tuple[Callable[[], Any], Any, type]:
         """What makes an actor in any process, the learner, and the plan's class."""
@@ -157,65 +172,71 @@ class Algorithm:
         if isinstance(config, OfflineConfig):
             if not config.plays_episodes:
                 return None
-            most, workers, env_config = config.evaluation_episodes, 0, config.env_config
+            most, changes = config.evaluation_episodes, {}
         elif config.evaluation_interval:
-            # No more at once than a worker holds: a simulator may be large, or a whole vector.
-            most = 1 if config.whole_rounds else config.envs_per_sampler
-            workers, env_config = (
-                config.num_workers,
-                config.env_config | config.evaluation_env_config,
-            )
+            # No more at once than a worker holds: a simulator may be large.
+            most, changes = config.envs_per_sampler, config.evaluation_env_config
         else:
             return None
-
-        def make(index: int) -> Any:
-            return make_env(config.env, EnvContext(env_config, 0, index, num_workers=workers))
-
-        evaluator = Evaluator(self.policy, config.evaluation_episodes)
-        own = self.plan.local_envs()
+        evaluator = self._evaluator_class(self.policy, self.plan, self.plan.cleanup)
+        contexts = self._contexts(side_by_side(config.evaluation_episodes, most), changes)
         # A simulator that allows one instance is lent to the evaluation, if that needs no other.
-        may_borrow = len(own) == 1 == config.envs_per_sampler and not config.evaluation_env_config
-        try:
-            evaluator.open(make, most, self.plan.cleanup)
-            is_shared = innermost(evaluator.envs[0]) in map(innermost, own)
-        except Exception:
-            if not may_borrow:
-                raise
-            is_shared = True
-        if is_shared and not may_borrow:
-            raise ConfigError(
-                "Evaluation needs an environment of its own, but got the one that is being trained "
-                "in. Make a new one in each call."
-            )
-        self._borrows_env = is_shared
+        evaluator.open(config.env, contexts, may_borrow=most == 1 and not changes)
         return evaluator
+
+    def _contexts(self, count: int, changes: Mapping[str, Any]) -> list[EnvContext]:
+        config = self.plan.config
+        workers, env_config = getattr(config, "num_workers", 0), config.env_config | changes
+        return [EnvContext(env_config, 0, i, num_workers=workers) for i in range(count)]
+
+    def score_policy(self, least: int) -> final_score.Score | None:
+        """Plays at least so many new episodes with these weights, if there is an environment."""
+        config, stats = self.plan.config, self.stats
+        seed = int(np.random.default_rng([config.seed, 8, stats.timesteps]).integers(2**30))
+        length = statistics.fmean(x.length for x in stats.recent) if stats.recent else math.inf
+        if isinstance(config, OfflineConfig):  # Its only steps in the environment were evaluations.
+            if not self._evaluator:
+                return None
+            budget = final_score.SHARE * stats.episodes * length if stats.recent else 0
+            return final_score.measure(self._evaluator.run, seed, budget, least, stats.recent)
+        # Workers' steps were taken side by side.
+        budget = final_score.SHARE * stats.timesteps / config.num_samplers / self._step_cost
+        # Making a copy may be slow too, so these are fewer than training made.
+        most = min(config.envs_per_sampler, max(config.envs_per_sampler // 4, 4))
+        count = side_by_side(int(np.clip(0.6 * budget / length, least, final_score.MOST)), most)
+        # Timings choose only where the copies run. A process takes a second to start.
+        is_long = final_score.SHARE * stats.seconds > 1 and count > 1
+        processes = (config.num_env_processes or 1) if is_long else 1
+        with contextlib.ExitStack() as cleanup:
+            policy = self._policy(self.config.replace(xla=False))  # It would not repay compiling.
+            evaluator = self._evaluator_class(policy, self.plan, cleanup)
+            evaluator.open(config.env, self._contexts(count, {}), True, processes)
+            return final_score.measure(evaluator.run, seed, budget, least, stats.recent)
 
     def _evaluate_offline(self, evaluator: Evaluator) -> dict[str, float]:
         """These are the run's only episodes. They are cut off at ten times the data's longest."""
-        data, updates = self.plan.config.data, int(self.learner.state["updates"])
-        seed = np.random.default_rng([self.config.seed or 0, 6, updates]).integers(2**30)
-        episodes = evaluator.run(int(seed), max(1000, 10 * int((data.ends - data.starts).max())))
+        config, updates = self.plan.config, int(self.learner.state["updates"])
+        seed = int(np.random.default_rng([config.seed or 0, 6, updates]).integers(2**30))
+        max_steps = max(1000, 10 * int((config.data.ends - config.data.starts).max()))
+        episodes = evaluator.run(config.evaluation_episodes, seed, False, max_steps)
         self.stats.add(0, 0.0, episodes)
         return scores(episodes)
 
     def _evaluate_online(self) -> dict[str, float]:
         """Plays the same seeds every time, so that two scores differ only by the policy."""
         evaluator, config = self._evaluator, self.plan.config
-        assert evaluator and isinstance(self.plan, SamplingPlan)
+        assert evaluator
         seed = int(np.random.default_rng([config.seed, 7]).integers(2**30))
-
-        def run(*borrowed: Any) -> dict[str, float]:
-            evaluator.envs = list(borrowed) or evaluator.envs
-            found = scores(evaluator.run(seed, config.evaluation_max_steps, config.info_metrics))
-            # Where much is hidden, a greedy policy may repeat one mistake for ever.
-            if self.best and not self.best.is_greedy and isinstance(config, PolicyGradientSettings):
-                sampled = evaluator.run(seed, config.evaluation_max_steps, explore=True)
-                found[SAMPLED_SCORE] = scores(sampled)[SCORE]
-            return found
-
+        play = functools.partial(evaluator.run, config.evaluation_episodes, seed)
         self.is_evaluating = True
         try:
-            return self.plan.lend_env(run) if self._borrows_env else run()
+            greedy = play(False, config.evaluation_max_steps, config.info_metrics)
+            if not (self.best and isinstance(config, PolicyGradientSettings)):
+                return scores(greedy)
+            # Where much is hidden, a greedy policy may repeat one mistake for ever.
+            sampled = play(True, config.evaluation_max_steps)
+            self.set_acts(final_score.better_way(greedy, sampled, self.stats.recent))
+            return scores(greedy) | {SAMPLED_SCORE: scores(sampled)[SCORE]}
         except OutOfTime:
             _log.warning("`stop_seconds` has passed, so this evaluation is left out.")
             return {"time_total_s": self.seconds()}
@@ -232,18 +253,17 @@ class Algorithm:
             with self.plan.lock:  # A learner thread waits, so what is saved is what was scored.
                 result |= self._evaluate_online() if is_due else {}
                 if SCORE in result:
-                    better = max(result[SCORE], result.get(SAMPLED_SCORE, -math.inf))
-                    self._scores = {"score": better}
-                    if SAMPLED_SCORE in result:
-                        self._scores["is_sampled"] = better > result[SCORE]
+                    is_sampled = SAMPLED_SCORE in result and self._acts == "sampled"
+                    self._scores = {"score": result[SAMPLED_SCORE if is_sampled else SCORE]}
                 if best and self._scores:
-                    best.offer(self._scores["score"], self._copy)
+                    as_scored = {"acts": "sampled" if is_sampled else "greedy"}
+                    best.offer(self._scores["score"], lambda: self._copy(False, as_scored))
                     best.write()
         elif (
             best and not self._evaluator and (score := best.training_score(self.stats)) is not None
         ):
             self._scores = {best.key: score}
-            # These come often, so they wait in memory for the next checkpoint, without replay.
+            # These come often, so they wait in memory for the next checkpoint.
             best.offer(score, lambda: self._copy(with_data=False))
         return result
 
@@ -251,12 +271,35 @@ class Algorithm:
         return True
 
     def keep_best(self, path: Path) -> None:
-        self.best = Best(path, self._evaluator is not None)
+        is_new = not self.stats.iterations
+        self.best = Best(path, self._evaluator is not None, to_plain(self.config), is_new)
 
     @functools.cached_property
     def policy(self) -> Policy:
         """A policy that acts with the current weights."""
-        return live_policy(self.network, self.config)
+        return self._policy(self.config)
+
+    def _policy(self, config: Config) -> Any:
+        return live_policy(self.network, config)
+
+    def _actors(self) -> dict[Any, Any]:
+        """By their roles."""
+        return {None: self.network}
+
+    def set_acts(self, acts: Acts) -> None:
+        """Sets how the policy plays unless it is told, here and wherever it is stored."""
+        if self.best and not self._evaluator:
+            self.best.set_acts(acts)
+        self._acts = acts
+        for actor in self._actors().values():
+            actor.acts = acts
+        vars(self).pop("policy", None)
+
+    def steady_inputs(self) -> list[str]:
+        """A notice for each policy whose inputs did not all vary."""
+        actors = self._actors().items()
+        notices = (steady_inputs.notice(x, role.name if role else "") for role, x in actors)
+        return [notice for notice in notices if notice]
 
     @property
     def learner_thread(self) -> threading.Thread | None:
@@ -278,6 +321,7 @@ class Algorithm:
         Raises:
           ConfigError: A weight is missing, is unknown or has the wrong shape.
         """
+        values = migrations.with_ranges(values, self._variables)
         with self.plan.lock:
             weights.set_weights(self._variables, self._with_fitting_value(values, self._variables))
             self.plan.weights_changed()
@@ -350,14 +394,19 @@ class Algorithm:
         self._copy()(path)
         return path
 
-    def _copy(self, with_data: bool = True) -> Callable[[Path], None]:
+    def _copy(
+        self, with_data: bool = True, more: Mapping[str, Any] | None = None
+    ) -> Callable[[Path], None]:
         """Takes a checkpoint, and gives the function that writes it."""
         with self.plan.lock:
             state = {
                 "tally": self.stats.to_json(),
                 "learner": dict(self.learner.state),
                 "plan": self.plan.state(),
+                "confirming": dict(self.confirming),
+                **({"acts": self._acts} if self._acts else {}),
                 **self._scores,
+                **(more or {}),
             }
             groups = {
                 "model": self.get_weights(),

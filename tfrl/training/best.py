@@ -1,34 +1,69 @@
 """Which weights a run keeps in `best/`."""
 
 import contextlib
+import itertools
+import logging
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from tfrl.base import files
 from tfrl.base.errors import CheckpointError
+from tfrl.configs import plain
 from tfrl.plans.stats import RunStats
+from tfrl.specs.description import Acts
 from tfrl.storage import checkpoint
 
 _EPISODES = 20  # Fewer would be mostly luck, and more would lag behind the weights.
+_log = logging.getLogger("tfrl")
+
+
+def is_same_task(a: Mapping[str, Any], b: Mapping[str, Any], *more: str) -> bool:
+    """Of two plain configs. `more` are further settings that must agree."""
+    a, b = plain.without_types([dict(a), dict(b)])
+    keys = "env", "env_config", "wrappers", *more
+    return all((a.get(key) or None) == (b.get(key) or None) for key in keys)
 
 
 class Best:
     """Goes by evaluations if the run has them, and otherwise by its newest training episodes."""
 
-    def __init__(self, path: Path, evaluates: bool) -> None:
+    def __init__(
+        self, path: Path, evaluates: bool, config: Mapping[str, Any], is_new: bool
+    ) -> None:
+        """`config` is plain. A run that `is_new` has no weights in common with an earlier best."""
         self.path, self.key = path, "score" if evaluates else "training_score"
         self._score, self._episodes = -math.inf, 0
         self._unwritten: Callable[[Path], None] | None = None
-        self.is_greedy = False
-        with contextlib.suppress(CheckpointError):  # None yet.
-            state = checkpoint.read(path).state
-            # A run that has scored greedy play alone, as 0.1.0 did, goes on doing so.
-            self.is_greedy = "score" in state and "is_sampled" not in state
-            score = state.get(self.key)
-            # Training returns never displace a checkpoint that was evaluated, or put there by hand.
-            unscored = -math.inf if evaluates else math.inf
-            self._score = score if isinstance(score, int | float) else unscored
+        try:
+            saved = checkpoint.read(path)
+        except CheckpointError:  # None yet.
+            return
+        judged = ("evaluation_env_config", "evaluation_max_steps") * ("score" in saved.state)
+        if is_new or not is_same_task(config, saved.config, *judged):
+            self._set_aside(saved.state["tally"]["timesteps"])
+            return
+        score = saved.state.get(self.key)
+        # Training returns never displace a checkpoint that was evaluated, or put there by hand.
+        unscored = -math.inf if evaluates else math.inf
+        self._score = score if isinstance(score, int | float) else unscored
+
+    def _set_aside(self, step: int) -> None:
+        names = (f"{self.path.name}-step-{step}{f'-{i}' * (i > 1)}" for i in itertools.count(1))
+        aside = next(x for x in map(self.path.with_name, names) if not x.exists())
+        with files.writing(aside):
+            self.path.rename(aside)
+        _log.info("%s was from another task or an earlier start, and is now %s.", self.path, aside)
+
+    def set_acts(self, acts: Acts) -> None:
+        """Weights that no evaluation chose play in the way that the run's last ones do."""
+        self.write()
+        with contextlib.suppress(CheckpointError):
+            state = checkpoint.read(self.path).state
+            if "training_score" in state and state.get("acts", "greedy") != acts:
+                checkpoint.rewrite(self.path, acts=acts)
 
     def training_score(self, stats: RunStats) -> float | None:
         """The mean return since the last time, once that is of enough episodes."""

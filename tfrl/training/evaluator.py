@@ -1,75 +1,192 @@
-"""Evaluation during training: episodes played side by side in the driver."""
+"""Plays whole episodes with the weights being trained, in environments of its own if it can."""
 
 import contextlib
 import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
-from tfrl.envs.making import close_env, innermost
-from tfrl.envs.playing import play
-from tfrl.serving.policy import Policy
+from tfrl.base.errors import ConfigError
+from tfrl.envs.batch import EnvBatch, LoopBatch, VectorBatch
+from tfrl.envs.games import open_game
+from tfrl.envs.making import EnvContext, EnvMaker, close_env, innermost, make_env, make_envs
+from tfrl.envs.playing import play_one
+from tfrl.envs.processes import ParallelBatch, Process
 from tfrl.specs.episode import EpisodeStats, summary
+from tfrl.specs.task import Task
 
 SCORE = "evaluation/episode_reward_mean"
 SAMPLED_SCORE = "evaluation/sampled_reward_mean"
 
 
 class Evaluator:
-    def __init__(self, policy: Policy, episodes: int) -> None:
-        self._policy, self._episodes = policy, episodes
-        self.envs: list[Any] = []
+    """Episode i of a run depends on its seed alone, wherever its environment is stepped."""
+
+    def __init__(self, policy: Any, plan: Any, cleanup: contextlib.ExitStack) -> None:
+        self._policy, self._plan, self._cleanup = policy, plan, cleanup
+        self._envs: list[Any] = []  # With none, it borrows the one that is being trained in.
+        self._processes: list[Process] = []
+        self._in_graph: Any = None  # Many copies of a graph environment, in one batch.
 
     def open(
-        self, make_env: Callable[[int], Any], most: int, cleanup: contextlib.ExitStack
+        self, maker: EnvMaker, contexts: Sequence[EnvContext], may_borrow: bool, processes: int = 1
     ) -> None:
-        """Makes up to `most` environments: one is enough, if the simulator allows no more."""
-        for i in range(math.ceil(self._episodes / math.ceil(self._episodes / most))):
-            try:
-                env = make_env(i)
-            except Exception:
-                if not self.envs:
-                    raise
-                break
-            if self.envs and innermost(env) is innermost(self.envs[0]):
-                break
-            self.envs.append(env)
-            cleanup.callback(close_env, env)
+        """Makes an environment for each context: one is enough, if the simulator allows no more."""
+        trained = [innermost(env) for env in self._plan.local_envs()]
+        try:
+            first = make_env(maker, contexts[0])
+        except Exception:
+            if may_borrow and trained:
+                return
+            raise
+        self._in_graph = _in_graph(first, len(contexts), self._policy.description.task)
+        if not self._in_graph and any(
+            innermost(getattr(first, "vector", first)) is env for env in trained
+        ):
+            if may_borrow:
+                return
+            raise ConfigError(
+                "Evaluation needs an environment of its own, but got the one that is being trained "
+                "in. Make a new one in each call."
+            )
+        self._keep(first)
+        self._require_fit(first)
+        if not (self._in_graph or isinstance(getattr(first, "vector", None), VectorEnv)):
+            self._open_more(maker, contexts, processes)
+
+    def _open_more(self, maker: EnvMaker, contexts: Sequence[EnvContext], processes: int) -> None:
+        own, *others = np.array_split(range(len(contexts)), min(processes, len(contexts)))
+        for share in others:
+            make = functools.partial(
+                make_envs, maker, [contexts[i] for i in share], self._plan.config.imports
+            )
+            self._processes.append(Process(make, len(share)))
+            self._cleanup.callback(self._processes[-1].close)
+        with contextlib.suppress(Exception):
+            for i in own[1:]:
+                if innermost(env := make_env(maker, contexts[i])) is innermost(self._envs[0]):
+                    break
+                self._keep(env)
+
+    def _keep(self, env: Any) -> None:
+        self._envs.append(env)
+        self._cleanup.callback(close_env, env)
+
+    def _require_fit(self, env: Any) -> None:
         task = self._policy.description.task
-        task.require_match(task.as_seen_in(self.envs[0]), "the one with `evaluation_env_config`")
+        task.require_match(task.as_seen_in(env), "the one with `evaluation_env_config`")
 
     def run(
-        self, seed: int, max_steps: int, info_metrics: Sequence[str] = (), explore: bool = False
+        self, count: int, seed: int, explore: bool, max_steps: int, info_metrics: Sequence[str] = ()
     ) -> list[EpisodeStats]:
-        played: list[EpisodeStats] = []
-        act = functools.partial(self._act, np.random.default_rng(seed) if explore else None)
-        while left := self._episodes - len(played):
-            envs = self.envs[:left]
-            played += play(act, envs, seed + len(played), max_steps, info_metrics)
-        return played
+        """Episodes with the seeds from `seed` upwards, in that order, cut off at `max_steps`."""
 
-    def _act(self, random: Any, running: Sequence[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
-        """One call for all. Its size never changes, so it is compiled once."""
-        about, task = self._policy.description, self._policy.description.task
-        rows = [*running, *[running[0]] * (len(self.envs) - len(running))]
-        obs, states, rewards = zip(*rows, strict=True)
-        leaves = [np.stack(column) for column in zip(*map(task.obs.flatten, obs), strict=True)]
-        task.check(leaves)
-        inputs = {name: np.full(len(rows), x, np.float32) for name, x in about.extra_inputs.items()}
-        inputs |= {field.name: leaf for field, leaf in zip(task.obs.fields, leaves, strict=True)}
-        empty = np.zeros(about.state_size, np.float32)
-        inputs["state"] = np.stack([empty if state is None else state for state in states])
-        inputs["is_first"] = np.array([state is None for state in states])
-        inputs["reward"] = np.array([reward or 0 for reward in rewards], np.float32)
-        if random:
-            inputs["noise"] = random.random((len(rows), about.noise_size), np.float32)
-        outputs = self._policy.run("sample" if random else "serving_default", inputs)
-        actions = zip(*(outputs[field.name] for field in task.action.fields), strict=True)
-        pairs = zip(map(task.action.member, actions), outputs["next_state"], strict=True)
-        return list(pairs)[: len(running)]
+        def play(*borrowed: Any) -> list[EpisodeStats]:
+            played: list[EpisodeStats] = []
+            while left := count - len(played):
+                envs, first = borrowed or self._envs, seed + len(played)
+                played += self._round(envs, left, first, explore, max_steps, info_metrics)
+            return played
+
+        return play() if self._envs or not count else self._plan.lend_env(play)
+
+    def _round(
+        self,
+        envs: Sequence[Any],
+        most: int,
+        seed: int,
+        explore: bool,
+        max_steps: int,
+        metrics: Sequence[str],
+    ) -> list[EpisodeStats]:
+        """One episode in each environment, or in `most` of them."""
+        rows, size = self._begin(envs, most, seed, metrics)
+        about, running = self._policy.description, list(range(min(rows.size, most)))
+        ended: dict[int, EpisodeStats] = {}
+        inputs = {name: np.full(size, x, np.float32) for name, x in about.extra_inputs.items()}
+        inputs["state"], returns = (
+            np.zeros((size, about.state_size), np.float32),
+            np.zeros(rows.size),
+        )
+        padded, random = np.arange(size) % rows.size, np.random.default_rng([seed, 1])
+        for _ in range(max_steps):
+            for field, leaf in zip(about.task.obs.fields, rows.obs, strict=True):
+                inputs[field.name] = leaf[padded]
+            inputs["reward"] = rows.reward[padded].astype(np.float32)
+            inputs["is_first"] = rows.is_first[padded]
+            if explore:
+                inputs["noise"] = random.random((size, about.noise_size), np.float32)
+            outputs = self._policy.run("sample" if explore else "serving_default", inputs)
+            inputs["state"] = outputs["next_state"]
+            moving = range(rows.size) if isinstance(rows, VectorBatch) else running
+            rows.step([outputs[x.name][: rows.size] for x in about.task.action.fields], moving)
+            returns += rows.reward
+            if episodes := rows.take_episodes():
+                ended = (
+                    dict(zip((i for i in moving if rows.is_last[i]), episodes, strict=True)) | ended
+                )
+                if not (running := [i for i in running if i not in ended]):
+                    break
+        ended |= {i: EpisodeStats(float(returns[i]), max_steps, {}) for i in running}
+        return [ended[i] for i in range(min(rows.size, most))]
+
+    def _begin(
+        self, envs: Sequence[Any], most: int, seed: int, metrics: Sequence[str]
+    ) -> tuple[EnvBatch, int]:
+        """The first rows, and the size of the policy's batch: always the same, to compile once."""
+        task, first = self._policy.description.task, getattr(envs[0], "vector", envs[0])
+        rows: EnvBatch
+        if isinstance(first, VectorEnv):
+            rows = VectorBatch(first, task, seed, metrics)
+        elif self._in_graph:
+            rows = self._in_graph.begin(seed)
+        elif self._processes:
+            rows = ParallelBatch(envs, self._processes, task, seed, metrics)
+        else:
+            return LoopBatch(envs[:most], task, seed, metrics), len(envs)
+        return rows, rows.size
+
+
+class TeamEvaluator(Evaluator):
+    """Plays one game at a time."""
+
+    def _open_more(self, *args: Any) -> None:
+        pass
+
+    def _require_fit(self, env: Any) -> None:
+        pass
+
+    def _round(
+        self,
+        envs: Sequence[Any],
+        most: int,
+        seed: int,
+        explore: bool,
+        max_steps: int,
+        metrics: Sequence[str],
+    ) -> list[EpisodeStats]:
+        self._policy.seed(seed)
+        return [
+            play_one(self._policy, open_game(envs[0]), seed, max_steps, metrics, explore=explore)
+        ]
+
+
+def _in_graph(env: Any, size: int, task: Task) -> Any:
+    from tfrl.envs import graph, graph_batch  # They load TensorFlow.
+
+    if isinstance(getattr(env, "unwrapped", None), graph.GraphEnv):
+        with contextlib.suppress(ConfigError):  # It has wrappers that only Python can run.
+            return graph_batch.GraphBatch(graph.unwrap(env), size, task)
+    return None
+
+
+def side_by_side(episodes: int, most: int) -> int:
+    """How many environments play so many episodes in the fewest rounds, with none to spare."""
+    return math.ceil(episodes / math.ceil(episodes / most))
 
 
 def scores(episodes: Sequence[EpisodeStats]) -> dict[str, float]:

@@ -18,6 +18,8 @@ from tfrl.serving import layout
 from tfrl.storage import checkpoint, tracking
 from tfrl.storage.run_directory import BEST, CONFIG, LIMITS, RunDirectory
 from tfrl.training import setup
+from tfrl.training.ending import OVERTIME_S, Ending
+from tfrl.training.limits import Limits
 from tfrl.training.signals import Interrupted, OutOfTime, Signals, deadline
 from tfrl.training.watch import Watch
 
@@ -25,60 +27,7 @@ if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
 
 Result = dict[str, Any]
-_OVERTIME_S = 5.0  # How long past `stop_seconds` an iteration may go on playing.
 _log = logging.getLogger("tfrl")
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    stop_return: float | None = None
-    stop_steps: float | None = None
-    stop_seconds: float | None = None
-    stop_at: Mapping[str, float] | None = None  # By a result's key.
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.stop_at or {}, Mapping):
-            raise ConfigError(f"`stop_at` must hold result keys and numbers, not {self.stop_at!r}.")
-        for name, value in self.flat().items():
-            least = 0 if name in ("stop_steps", "stop_seconds") else -math.inf
-            if not (hasattr(value, "__float__") and value > least):
-                kind = "a number" if least else "a number above 0"
-                raise ConfigError(f"`{name}` must be {kind}, not {value!r}.")
-
-    def flat(self) -> dict[str, float]:
-        """Each limit that is set."""
-        values = dataclasses.asdict(self)
-        others = values.pop("stop_at") or {}
-        return {name: x for name, x in values.items() if x is not None} | dict(others)
-
-    def given(self) -> dict[str, Any]:
-        """As plain values, from which the same limits can be made."""
-        values: dict[str, Any] = {name: float(x) for name, x in self.flat().items()}
-        others = {key: values.pop(key) for key in self.stop_at or {}}
-        return values | ({"stop_at": others} if others else {})
-
-    def require_known(self, result: Mapping[str, Any]) -> None:
-        """A learner's keys are known only once it has run, and a misspelt one would never stop."""
-        for key in self.stop_at or ():
-            if key.startswith("learner/") and "learner/loss" in result and key not in result:
-                raise ConfigError(f"Cannot stop at `{key}`. {suggest(key, result)}")
-
-    def solved(self, result: Mapping[str, Any], config: Config) -> bool:
-        """Whether a full window of episodes has reached `stop_return`."""
-        full = result["episodes_in_window"] >= config.metrics_window
-        return (
-            self.stop_return is not None
-            and full
-            and result["episode_reward_mean"] >= self.stop_return
-        )
-
-    def reached(self, result: Mapping[str, Any], config: Config) -> bool:
-        return (
-            self.solved(result, config)
-            or result["timesteps_total"] >= (self.stop_steps or math.inf)
-            or result["time_total_s"] >= (self.stop_seconds or math.inf)
-            or any(result.get(key, math.nan) >= x for key, x in (self.stop_at or {}).items())
-        )
 
 
 def train(
@@ -101,7 +50,8 @@ def train(
       config: The algorithm and its settings. When resuming, None means the run's own config, and
         also its own limits unless you give any.
       run_dir: Where to save the config, metrics and checkpoints. With None, nothing is saved.
-      stop_return: Stops at this mean return of the last `metrics_window` episodes.
+      stop_return: Stops once the last `metrics_window` episodes have reached this mean return, and
+        new episodes confirm it for the weights that are stored.
       stop_steps: Stops at this `timesteps_total`.
       stop_seconds: Stops at this `time_total_s`.
       export_dir: Exports the final policy here, as the next version of a SavedModel.
@@ -112,7 +62,8 @@ def train(
       stop_at: Private. Limits on other keys of a result, from an RLlib file's `stop`.
 
     Returns:
-      The last iteration's result, a flat dict of numbers.
+      The last iteration's result, a flat dict of numbers. With an environment, its `final/` keys
+        give the stored policy's score on new episodes.
 
     Raises:
       ConfigError: A setting or an argument is invalid.
@@ -166,7 +117,10 @@ def train(
         )
         if run and init_from is not None and not algorithm.stats.iterations:
             _save(run, algorithm)  # Or a resume after an early death would start from nothing.
-        result = _loop(algorithm, run, limits, callback, export_if_due, watch, trackers)
+        ending = Ending(algorithm, limits, cleanup)
+        result = _loop(algorithm, run, limits, ending, callback, export_if_due, watch, trackers)
+        for notice in algorithm.steady_inputs():
+            _log.warning(notice)
         if export_dir is not None:
             trackers.export = algorithm.export(export_dir)
             _log.info("Exported %s", trackers.export)
@@ -225,13 +179,17 @@ def _exporter(export_dir: Any, every_s: Any) -> Callable[["Algorithm"], None]:
 def _save(run: RunDirectory, algorithm: "Algorithm") -> None:
     if algorithm.best:
         algorithm.best.write()
-    run.save(algorithm.save, algorithm.stats.iterations, algorithm.config.keep_checkpoints)
+    config = algorithm.config
+    run.save(
+        algorithm.save, algorithm.stats.iterations, config.keep_checkpoints, config.exact_resume
+    )
 
 
 def _loop(
     algorithm: "Algorithm",
     run: RunDirectory | None,
     limits: Limits,
+    ending: Ending,
     callback: Any,
     export_if_due: Callable[["Algorithm"], None],
     watch: Watch,
@@ -246,7 +204,10 @@ def _loop(
         )
         trackers.begin(stats.iterations)
     result = result and result | {"episodes_in_window": len(stats.recent)}
+    if result and algorithm.has_new_task:
+        result = {key: x for key, x in result.items() if not key.startswith("final/")}
     if result and limits.reached(result, config):
+        ending.has_ended = True
         reached = ", ".join(f"{name}={value:.12g}" for name, value in limits.flat().items())
         _log.info("This run has already reached a limit (%s). Give a new one to go on.", reached)
     saved_iteration, saved_at = stats.iterations, time.monotonic()
@@ -267,15 +228,15 @@ def _loop(
 
     # An exact resume needs whole iterations.
     seconds = math.inf if config.exact_resume else limits.stop_seconds or math.inf
-    left = max(seconds - stats.seconds, 0) + _OVERTIME_S
+    left = max(seconds - stats.seconds, 0) + OVERTIME_S
 
     def is_overdue() -> bool:
         may_cut = algorithm.plan.is_sampling or algorithm.is_evaluating
-        return may_cut and algorithm.seconds() >= seconds + _OVERTIME_S
+        return may_cut and algorithm.seconds() >= seconds + OVERTIME_S
 
     with Signals(is_patient=config.exact_resume) as signals, deadline(left, is_overdue):
         try:
-            while not signals.received and not (result and limits.reached(result, config)):
+            while not (signals.received or ending.has_ended):
                 with signals.interruptible():
                     export_if_due(algorithm)
                     watch.begin(algorithm.plan)
@@ -284,13 +245,17 @@ def _loop(
                     except OutOfTime:
                         _log.warning("`stop_seconds` has passed, so this iteration is cut short.")
                         result = algorithm.end_iteration()
-                    if run:
-                        run.log(result)
-                    logged = stats.iterations
-                    limits.require_known(result)
-                    answer = callback and callback(result)
-                    if isinstance(answer, bool | np.bool_) and answer:
-                        break
+                    try:
+                        limits.require_known(result)
+                        result |= {} if signals.received else ending.if_due(result)
+                        answer = callback and callback(dict(result))
+                        is_told = isinstance(answer, bool | np.bool_) and answer
+                        if is_told and not (ending.has_ended or signals.received):
+                            result |= ending.now(result)
+                    finally:  # Last, since the final score belongs in the last row.
+                        if run:
+                            run.log(result)
+                        logged = stats.iterations
                 if time.monotonic() - saved_at >= config.checkpoint_every_s:
                     save()
         finally:  # Also when an environment or the callback raised: the weights are sound.

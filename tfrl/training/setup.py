@@ -1,6 +1,7 @@
 """From a config or a checkpoint to an Algorithm. What can fail does so before TensorFlow loads."""
 
 import contextlib
+import dataclasses
 import logging
 import secrets
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,7 @@ from tfrl.envs.wrapping import find_wrapped
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training import defaults, runtime, team_setup
+from tfrl.training.best import is_same_task
 from tfrl.training.first_env import FirstEnv
 
 if TYPE_CHECKING:
@@ -164,15 +166,20 @@ def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
     if is_adaptive and any(now[key] != before[key] for key in ("gamma", "lambda_")):
         _log.warning("With a new `gamma` or `lambda_`, the run goes on without `adaptive_horizon`.")
         config = config.replace(adaptive_horizon=False)
-    if any(now[key] != before.get(key, []) for key in ("env", "env_config", "wrappers")):
-        saved.state["tally"]["recent"] = []  # Those returns say nothing of this environment.
+    if not is_same_task(now, before):
+        # Its returns and its replay say nothing of this environment.
+        saved.state["tally"]["recent"] = []
+        saved.state.update(confirming={}, has_new_task=True)
         saved.state["plan"] |= {"in_flight": False, "stages": {}}
-    holds_replay = before.get("checkpoint_replay") or before.get("exact_resume")
-    if holds_replay and now.get("data") is not None and before.get("data") is None:
-        raise ConfigError(
-            f"{saved.path} holds its replay, and `data` can only start one. To begin again from "
-            "the data with these weights, use `init_from`."
-        )
+        saved = dataclasses.replace(saved, skips_replay=True)
+    if now.get("data") is not None and before.get("data") is None:
+        if not (now.get("checkpoint_replay") or now["exact_resume"]):
+            saved = dataclasses.replace(saved, skips_replay=True)
+        if not saved.skips_replay and checkpoint.holds_replay(saved.path):
+            raise ConfigError(
+                f"{saved.path} holds its replay, and `data` can only start one. To give that "
+                "replay up, set checkpoint_replay=false, or start a new run with `init_from`."
+            )
     if config.seed is None:
         config = config.replace(seed=saved.config["seed"])
     if config.seed != saved.config["seed"]:  # Whoever changes it wants other random numbers.

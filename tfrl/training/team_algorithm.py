@@ -1,16 +1,12 @@
 """An `Algorithm` with a policy for each group of agents."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tfrl.algos.team import TeamLearner
-from tfrl.base.errors import ConfigError
 from tfrl.configs.common import Config
-from tfrl.envs.games import open_game
-from tfrl.envs.making import EnvContext, close_env, make_env
-from tfrl.envs.playing import play_one
 from tfrl.models.team import TeamActors
 from tfrl.ops.weights import prefixed
 from tfrl.plans.base import part_of
@@ -18,11 +14,11 @@ from tfrl.plans.team import TeamPlan
 from tfrl.serving.export import export_team
 from tfrl.serving.live import live_policy
 from tfrl.serving.team import TeamPolicy
-from tfrl.specs.episode import EpisodeStats
 from tfrl.specs.roles import Team
 from tfrl.storage import checkpoint
 from tfrl.training import runtime
 from tfrl.training.algorithm import Algorithm
+from tfrl.training.evaluator import TeamEvaluator
 from tfrl.training.team_setup import own_config
 
 
@@ -35,22 +31,11 @@ def _make_actors(config: Any, team: Team) -> TeamActors:
     return TeamActors(actors, runtime.make_actor(config, first) if config.self_play else None)
 
 
-class _Evaluator:
-    def __init__(self, policy: TeamPolicy, env: Any, episodes: int) -> None:
-        self._policy, self._episodes, self.envs = policy, episodes, [open_game(env)]
-
-    def run(
-        self, seed: int, max_steps: int, info_metrics: Sequence[str] = (), explore: bool = False
-    ) -> list[EpisodeStats]:
-        self._policy.seed(seed)
-        return [
-            play_one(self._policy, self.envs[0], seed + i, max_steps, info_metrics, explore=explore)
-            for i in range(self._episodes)
-        ]
-
-
 class TeamAlgorithm(Algorithm):
     """Its weights are named `policies/<name>/...`, and `policy[agent]` is an agent's `Policy`."""
+
+    _evaluator_class = TeamEvaluator
+    _step_cost = 4  # Its agents act one call at a time.
 
     def __init__(
         self,
@@ -71,16 +56,6 @@ class TeamAlgorithm(Algorithm):
             learners[role.name] = learner(own, network.policies[role.name])
         return make_actors, TeamLearner(network, learners), TeamPlan
 
-    def _make_evaluator(self, config: Any) -> Any:
-        if not config.evaluation_interval:
-            return None
-        env_config = config.env_config | config.evaluation_env_config
-        env = make_env(config.env, EnvContext(env_config, num_workers=config.num_workers))
-        if any(env is own for own in self.plan.local_envs()):
-            raise ConfigError("Evaluation needs an environment of its own. Make one in each call.")
-        self.plan.cleanup.callback(close_env, env)
-        return _Evaluator(self.policy, env, config.evaluation_episodes)
-
     def _with_fitting_value(self, given: Mapping[str, Any], own: Mapping[str, Any]) -> Any:
         fitted = dict(given)
         for owner in (f"policies/{role.name}" for role in self.team):
@@ -98,9 +73,8 @@ class TeamAlgorithm(Algorithm):
         if not self.plan.config.self_play:
             super().keep_best(path)
 
-    @functools.cached_property
-    def policy(self) -> Any:
-        return TeamPolicy([live_policy(x, self.config, role) for role, x in self._actors().items()])
+    def _policy(self, config: Config) -> Any:
+        return TeamPolicy([live_policy(x, config, role) for role, x in self._actors().items()])
 
     def export(
         self, export_dir: str | Path, format: str = "saved_model", *, force: bool = False

@@ -1,0 +1,101 @@
+"""The score of the policy that a run stores, and whether it plays greedily or samples.
+
+How much is played follows from counts of steps alone, so one seed gives one score.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfrl.specs.description import Acts
+from tfrl.specs.episode import EpisodeStats, summary
+
+MEAN, EPISODES = "final/episode_reward_mean", "final/episodes"
+LOW, HIGH = "final/episode_reward_low", "final/episode_reward_high"
+SHARE = 0.04  # Of the run's steps. Making the environments and tracing take a little more.
+MOST = 100  # Episodes that are scored, which bring the interval to a fifth of their deviation.
+_SHORTEST_CUT = 1001  # Past the usual time limits.
+
+# (episodes, the first one's seed, whether to sample, the steps to cut one off at)
+Play = Callable[[int, int, bool, int], list[EpisodeStats]]
+
+
+class Score(NamedTuple):
+    acts: Acts
+    episodes: list[EpisodeStats]
+    steps: int  # All that were played, the other way's too.
+    max_steps: int  # At which an episode was cut off.
+
+
+def measure(
+    play: Play, seed: int, budget: float, least: int, seen: Sequence[EpisodeStats]
+) -> Score:
+    """Plays about `budget` steps, or `least` episodes if that is more. `seen` are from training.
+
+    A few seeds are played both ways, and the rest only in the way that did better.
+    """
+    length = max((episode.length for episode in seen), default=0)
+    # A better policy may last far longer than training's did, and a stuck one for ever.
+    max_steps = max(10 * length, _SHORTEST_CUT, int(budget / 3))
+    pairs = int(np.clip(budget / (5 * (length or max_steps)), 1, MOST // 4))
+    greedy, sampled = (play(pairs, seed, explore, max_steps) for explore in (False, True))
+    acts = better_way(greedy, sampled, seen)
+    episodes, spent = sampled if acts == "sampled" else greedy, _steps(greedy + sampled)
+    affordable = int((budget - spent) * pairs / _steps(episodes))
+    count = max(min(affordable, MOST - pairs), least - pairs, 0)
+    more = play(count, seed + pairs, acts == "sampled", max_steps)
+    return Score(acts, episodes + more, spent + _steps(more), max_steps)
+
+
+def better_way(
+    greedy: Sequence[EpisodeStats], sampled: Sequence[EpisodeStats], seen: Sequence[EpisodeStats]
+) -> Acts:
+    """Greedy play is repeatable, so sampling must lead by more than a standard error."""
+    leads = [b.reward - a.reward for a, b in zip(greedy, sampled, strict=True)]
+    # A pair or two say nothing of the noise, so the spread of training's returns stands in.
+    spread = leads if len(leads) > 2 else [episode.reward for episode in seen]
+    error = statistics.stdev(spread) / math.sqrt(len(leads)) if len(spread) > 1 else 0
+    return "sampled" if statistics.fmean(leads) > error else "greedy"
+
+
+def keys(score: Score) -> dict[str, float]:
+    """What a result says of it. The interval is Student's, at 95%."""
+    returns, count = [episode.reward for episode in score.episodes], len(score.episodes)
+    mean, std = statistics.fmean(returns), statistics.stdev(returns)
+    student = np.quantile(np.abs(np.random.default_rng(0).standard_t(count - 1, 100_000)), 0.95)
+    margin = float(student) * std / math.sqrt(count)
+    return {f"final/{key}": x for key, x in summary(score.episodes).items()} | {
+        EPISODES: count,
+        LOW: mean - margin,
+        HIGH: mean + margin,
+        "final/episode_reward_std": std,
+        "final/episodes_cut_off": sum(x.length >= score.max_steps for x in score.episodes),
+        "final/sampled": int(score.acts == "sampled"),
+    }
+
+
+def standard_error(result: Mapping[str, float]) -> float:
+    return result["final/episode_reward_std"] / math.sqrt(result[EPISODES])
+
+
+def in_words(result: Mapping[str, float]) -> str:
+    way = "sampling its actions" if result["final/sampled"] else "acting greedily"
+    # Enough digits to tell the interval's ends apart.
+    width, size = result[HIGH] - result[LOW], abs(result[MEAN])
+    digits = max(4, min(2 + math.ceil(math.log10(size / width)), 9)) if width and size else 4
+    digits = max(digits, len(str(int(size))))
+    mean, low, high = (f"{result[key]:.{digits}g}" for key in (MEAN, LOW, HIGH))
+    text = (
+        f"The final policy scores {mean} (95% interval {low} to {high}) on "
+        f"{result[EPISODES]:.0f} new episodes, {way}."
+    )
+    if cut := result["final/episodes_cut_off"]:
+        text += f" {cut:.0f} of them were cut off at {result['final/episode_len_max']:,.0f} steps."
+    return text
+
+
+def _steps(episodes: Sequence[EpisodeStats]) -> int:
+    return sum(episode.length for episode in episodes)
