@@ -1,11 +1,14 @@
 """Environments that are large, slow or one of a kind, and the ways to name them."""
 
 import collections
+import contextlib
+import itertools
 import logging
 import os
 import re
 import signal
 import time
+import types
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,9 +21,11 @@ from tests.helpers import Toy, cli, same_weights, start, tiny
 from tfrl.base import machine
 from tfrl.compat import rllib
 from tfrl.configs import plain, text
+from tfrl.envs import probe
 from tfrl.envs.making import EnvContext, find_env, make_env
 from tfrl.specs.task import Task
-from tfrl.training import runtime, watch
+from tfrl.training import runtime, setup, watch
+from tfrl.training.first_env import FirstEnv
 
 
 class Ten(gym.Env):
@@ -110,12 +115,51 @@ def test_several_copies_of_one_object_are_refused():
         default(one, env_config={"a": 1}).build()
 
 
+def settled(config, monkeypatch, seconds=0.0):
+    """The settings that follow from an environment which takes `seconds` for everything."""
+    ticks = itertools.count(step=seconds)
+    monkeypatch.setattr(probe, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    with contextlib.ExitStack() as cleanup:
+        return setup._fitted(config, config, FirstEnv(config, cleanup))[0]
+
+
+@pytest.mark.parametrize("cls", [tfrl.PPOConfig, tfrl.A2CConfig, tfrl.DQNConfig])
+def test_no_setting_follows_the_clock(cls, monkeypatch, caplog):
+    config = cls(env=Ten, env_config={"length": 40}, model="gru", seed=0)
+    quick = settled(config, monkeypatch)
+    assert not caplog.text and quick.envs_per_sampler > 1
+    assert quick == settled(config, monkeypatch, 0.01) == settled(config, monkeypatch, 60)
+    assert "takes 60 s to make" in caplog.text and "lower `num_envs_per_worker`" in caplog.text
+
+
+def test_copies_that_would_exhaust_the_machine_are_refused(monkeypatch):
+    config = tfrl.PPOConfig(env=Ten, env_config={"megabytes": 40}, seed=0)
+    assert settled(config, monkeypatch).envs_per_sampler == 16
+    monkeypatch.setattr(machine, "memory", lambda: 440 << 20)
+    with pytest.raises(tfrl.ConfigError, match=r"16 copies .* Set num_envs_per_worker=5,"):
+        settled(config, monkeypatch)
+    assert settled(config.replace(num_envs_per_worker=16), monkeypatch).envs_per_sampler == 16
+
+
 @pytest.mark.parametrize(
-    ("cost", "count"), [({}, 5), ({"megabytes": 40}, 4), ({"sleep": 0.01}, 4), ({"sleep": 0.6}, 1)]
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("1:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, 1),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
+    ],
 )
-def test_the_number_of_environments_follows_their_cost(cost, count):
-    with default(Ten, env_config=cost).build() as algo:
-        assert len(algo.foreach_env(id)) == algo.config.envs_per_sampler == count
+def test_a_containers_limits_count(own, files, cores, tmp_path, monkeypatch):
+    for name, content in (files | {"own": own, "memory.max": "4096"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr(machine, "_GROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.delenv(machine.CORES, raising=False)
+    assert (machine.cores(), machine.memory()) == (cores, 4096)
 
 
 gym.register("SleepyToy-v0", lambda: Toy({"obs": gym.spaces.Dict(a=gym.spaces.Discrete(3))}))
@@ -162,7 +206,7 @@ def test_only_a_slow_id_gets_the_idle_cores_and_their_faults_are_named(monkeypat
 def test_a_long_iteration_shows_progress_and_ends_at_stop_seconds(tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "tfrl")
     monkeypatch.setattr(watch, "_EVERY_S", 0.2)
-    monkeypatch.setattr("tfrl.training.run._OVERTIME_S", 1)
+    monkeypatch.setattr("._OVERTIME_S", 1)
     config = tiny(env=Ten, env_config={"sleep": 0.01}, train_batch_size=100_000)  # 1,000 seconds.
     result = tfrl.train(config, run_dir=tmp_path, stop_seconds=2)
     assert (
@@ -173,7 +217,7 @@ def test_a_long_iteration_shows_progress_and_ends_at_stop_seconds(tmp_path, capl
 
 @pytest.mark.slow
 def test_an_endless_evaluation_ends_at_stop_seconds(monkeypatch):
-    monkeypatch.setattr("tfrl.training.run._OVERTIME_S", 1)
+    monkeypatch.setattr("._OVERTIME_S", 1)
     endless = {"evaluation_env_config": {"length": 10**9, "sleep": 0.1}, "evaluation_interval": 1}
     result = tfrl.train(tiny(env=Ten, **endless), stop_seconds=3)
     assert result["time_total_s"] >= 3 and "evaluation/episode_reward_mean" not in result

@@ -6,8 +6,6 @@ import logging
 import math
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 import uuid
@@ -20,10 +18,12 @@ import ray
 from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tfrl.actors import reaper
 from tfrl.actors.hosts import ActorShell, Failure
 from tfrl.actors.ray_private import private_settings
+from tfrl.base import reaper
 from tfrl.base.errors import ConfigError, WorkerError
+from tfrl.base.global_random import Stream
+from tfrl.base.imports import Imports
 
 _log = logging.getLogger("tfrl")
 _WORKER_ENVIRONMENT = {
@@ -71,14 +71,14 @@ class RayActorShell(ActorShell):
         key: str,
         period: float,
         threads: int,
-        paths: list[str],
+        imports: Imports,
         specs: list[bytes],
     ) -> None:
         super().__init__()
         os.environ.update(_WORKER_ENVIRONMENT, TF_NUM_INTRAOP_THREADS=str(threads))
         # Only XLA runs here, and oneDNN would announce itself.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-        sys.path += [path for path in paths if path not in sys.path]
+        imports.adopt()
         self._specs = specs
         _unblock_sigterm()
         threading.Thread(target=self._beat, args=(monitor, key, period), daemon=True).start()
@@ -95,7 +95,8 @@ class RayActorShell(ActorShell):
             with contextlib.suppress(Exception):  # This node may lack an unrelated environment.
                 loaded = cloudpickle.loads(spec)
                 gymnasium.registry.setdefault(loaded.id, loaded)
-        factory, *args = cloudpickle.loads(pickled)
+        with Stream(0):  # This imports modules, which may draw.
+            factory, *args = cloudpickle.loads(pickled)
         return factory(*args)
 
     def _beat(self, monitor: Any, key: str, period: float) -> None:
@@ -156,9 +157,8 @@ class RayHosts:
 
     def spawn(self, is_light: bool) -> _Process:
         key = uuid.uuid4().hex
-        paths = [os.path.abspath(path) for path in sys.path]  # noqa: PTH100
         actor = self._shell.options(num_cpus=0 if is_light else self._cpus, num_gpus=0).remote(
-            self._monitor, key, self._period, self._threads, paths, _registered_specs()
+            self._monitor, key, self._period, self._threads, Imports.here(), _registered_specs()
         )
         if self._is_short and not is_light:  # Asked for anyway, so that an autoscaler adds nodes.
             self._pending.append(actor.run.remote("close"))  # It has nothing to close yet.
@@ -233,8 +233,9 @@ def connected(address: str | None, cpus: int, shows_output: bool = True) -> Iter
         raise WorkerError(f"Cannot reach Ray at {address}: {error}") from None
     started = set(psutil.Process().children()) - before
     try:
-        with contextlib.nullcontext() if address else _reaped(_family(started)):
-            yield
+        if not address:  # Ray's agents would spend a minute looking for a server that is gone.
+            reaper.watch((process.pid for process in _family(started)), grace_s=0)
+        yield
     finally:
         family = _family(started)  # Ray's shutdown does not wait for its own processes' children.
         # It waits a second for each that SIGTERM does not reach, and needs none of those in Python.
@@ -284,19 +285,6 @@ def _family(parents: set[psutil.Process]) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             family += process.children(recursive=True)
     return family
-
-
-@contextlib.contextmanager
-def _reaped(processes: list[psutil.Process]) -> Iterator[None]:
-    """If this process dies inside the block, so do these."""
-    pids = [str(process.pid) for process in (psutil.Process(), *processes)]
-    with _sigterm_blocked():  # And a group of its own keeps Ctrl-C from it.
-        watcher = subprocess.Popen([sys.executable, "-P", reaper.__file__, *pids], process_group=0)
-    try:
-        yield
-    finally:
-        watcher.kill()
-        watcher.wait()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tfrl.base.global_random import current, install
+from tfrl.envs.isolated import Isolated
 from tfrl.envs.time_steps import InfoMetrics, TimeSteps, as_reward, first_observation
 from tfrl.envs.vector import info_of
 from tfrl.specs.task import Task
@@ -21,14 +23,31 @@ class EnvBatch(TimeSteps):
         """Moves the `active` environments on by a row. `actions` is `[B, ...]` for each field."""
         raise NotImplementedError
 
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def restart_first(self, seed: int) -> None:
+        """After something else has played in the first environment, or in a whole vector: cuts its
+        episode short, uncounted, and seeds it, or its next ones would follow the other's seed."""
+        raise NotImplementedError
+
+    def _drop(self, which: Any) -> None:
+        self.is_last[which], self._returns[which], self._lengths[which] = True, 0, 0
+
 
 class LoopBatch(EnvBatch):
+    isolate: Callable[[Any], Any] = Isolated
+
     def __init__(
         self, envs: Sequence[Any], task: Task, seed: int, info_metrics: Sequence[str]
     ) -> None:
-        super().__init__(task, len(envs), info_metrics)
-        self._envs, self._write = envs, self._writer()
-        for i, env in enumerate(envs):
+        self._envs = [self.isolate(env) for env in envs]
+        self._begin(task, seed, info_metrics)
+
+    def _begin(self, task: Task, seed: int, info_metrics: Sequence[str]) -> None:
+        super().__init__(task, len(self._envs), info_metrics)
+        self._write = self._writer()
+        for i, env in enumerate(self._envs):
             self._write(i, first_observation(env.reset(seed=seed + i)))
         task.check(self.obs)
 
@@ -36,22 +55,36 @@ class LoopBatch(EnvBatch):
         chosen, resets = self.task.action.members(actions), self.is_last.tolist()
         envs, write, rewards, metrics = self._envs, self._write, [0.0] * self.size, {}
         terminals, ends = np.zeros((2, self.size), bool)
-        self.stepping = True
-        for i in active:
-            self.calls += 1
-            if self.abandoned:  # Here too, since one row of many slow environments is long.
-                self.check_wanted()
-            if resets[i]:
-                write(i, first_observation(envs[i].reset()))
-                continue
-            obs, reward, terminated, truncated, info = envs[i].step(chosen[i])
-            write(i, obs)  # At once: the environment may reuse its array.
-            rewards[i] = reward if type(reward) is float else as_reward(reward)
-            if terminated or truncated:
-                terminals[i], ends[i], metrics[i] = bool(terminated), True, self.metrics_from(info)
+        self.stepping, outer = True, current()
+        try:
+            for i in active:
+                self.calls += 1
+                if self.abandoned:  # Here too, since one row of many slow environments is long.
+                    self.check_wanted()
+                own = envs[i]
+                if resets[i]:
+                    write(i, first_observation(own.reset()))
+                    continue
+                install(own.stream.state)  # `own.step` would put `outer` back every time.
+                obs, reward, terminated, truncated, info = own.env.step(chosen[i])
+                own.stream.state = current()
+                write(i, obs)  # At once: the environment may reuse its array.
+                rewards[i] = reward if type(reward) is float else as_reward(reward)
+                if terminated or truncated:
+                    terminals[i], ends[i] = bool(terminated), True
+                    metrics[i] = self.metrics_from(info)
+        finally:
+            install(outer)
         self.stepping = False
         which: Any = slice(None) if len(active) == self.size else list(active)
         self.record(which, np.array(rewards)[which], terminals[which], ends[which], metrics)
+
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return [env.call(fn) for env in self._envs]
+
+    def restart_first(self, seed: int) -> None:
+        self._drop(0)
+        self._envs[0].reset(seed=seed)
 
     def _writer(self) -> Callable[[int, Any], None]:
         layout, rows, first = self.task.obs, self.obs, self.task.obs.fields[0]
@@ -83,11 +116,17 @@ class VectorBatch(EnvBatch):
 
     def __init__(self, vector: Any, task: Task, seed: int, info_metrics: Sequence[str]) -> None:
         super().__init__(task, vector.num_envs, info_metrics)
-        self._vector = vector
-        self._write(first_observation(vector.reset(seed=seed)))
+        self._vector = Isolated(vector)
+        self._restart: int | None = None  # The seed of a reset that takes the next step's place.
+        self._write(first_observation(self._vector.reset(seed=seed)))
         task.check(self.obs)
 
     def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> None:
+        if self._restart is not None:
+            seed, self._restart = self._restart, None
+            self._write(first_observation(self._vector.reset(seed=seed)))
+            self.record(slice(None), 0.0, False, False, {})
+            return
         layout = self.task.action
         chosen = layout.nest([f.own(x) for f, x in zip(layout.fields, actions, strict=True)])
         self.calls += 1
@@ -99,6 +138,13 @@ class VectorBatch(EnvBatch):
         ended = np.flatnonzero(is_last).tolist() if self.metrics_from.keys else []
         metrics = {i: self.metrics_from(info_of(info, i)) for i in ended}
         self.record(slice(None), np.where(self.is_last, 0, reward), terminated, is_last, metrics)
+
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return [self._vector.call(fn)]
+
+    def restart_first(self, seed: int) -> None:
+        self._drop(slice(None))
+        self._restart = seed
 
     def _write(self, obs: Any) -> None:
         for column, leaf in zip(self.obs, self.task.obs.flatten(obs, (self.size,)), strict=True):

@@ -1,11 +1,13 @@
 """From what `env=` takes to environments."""
 
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import importlib.machinery
 import inspect
 import logging
+import os
 import re
 import sys
 import weakref
@@ -13,10 +15,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
 
-from tfrl.base import registry
+from tfrl.base import global_random, reaper, registry
 from tfrl.base.errors import ConfigError, suggest
+from tfrl.base.global_random import Stream
 from tfrl.envs import games, old_gym, suites
 from tfrl.envs.vector import FirstOfVector
 
@@ -56,6 +60,8 @@ class EnvContext(dict):
 _CONTEXT_NAME = re.compile(r"(\w*_)?(config|conf|cfg|context|ctx|params|options|settings|args)?")
 EnvMaker = Callable[[EnvContext], Any]
 _borrowed: Any = weakref.WeakValueDictionary()  # Users' own instances by id, for them to close.
+# While an environment is being made, what seeds the processes that it forks.
+_forks = contextvars.ContextVar[np.random.Generator | None]("forks", default=None)
 
 
 def is_instance(env: Any) -> bool:
@@ -148,7 +154,10 @@ class FromSpec:
     names_module: bool = False  # As `module:id` does.
 
     def __call__(self, context: EnvContext) -> gymnasium.Env:
+        entry: Any = self.spec.entry_point
         try:
+            with Stream(0):  # Only a process's first copy imports, which may draw or seed.
+                maker = load_env_creator(entry) if isinstance(entry, str) else entry
             # tfrl checks every observation itself.
             return gymnasium.make(self.spec, **{"disable_env_checker": True, **context})
         except gymnasium.error.DependencyNotInstalled as error:
@@ -157,8 +166,6 @@ class FromSpec:
             unknown = [key for key in context if f"keyword argument {key!r}" in str(error)]
             if not unknown:
                 raise
-            entry: Any = self.spec.entry_point
-            maker = load_env_creator(entry) if isinstance(entry, str) else entry
             known = {*inspect.signature(maker).parameters, "max_episode_steps"} - {"kwargs"}
             raise ConfigError(
                 f"{self.spec.id} takes no `env_config` key {unknown[0]!r}. "
@@ -166,8 +173,38 @@ class FromSpec:
             ) from None
 
 
-def make_env(maker: EnvMaker, context: EnvContext) -> Any:
-    """Calls `maker` in the way that it expects, and checks what comes back."""
+def make_env(maker: EnvMaker, context: EnvContext, seed: int | None = None) -> Any:
+    """Calls `maker` in the way that it expects, and checks what comes back.
+
+    What it draws from the global generators follows from `seed` and from which copy it is.
+    """
+    if _forks.get():  # One maker calls another.
+        return _make(maker, context)
+    key = context.worker_index, context.vector_index, 0 if seed is None else seed + 1
+    token = _forks.set(np.random.default_rng(key))
+    try:
+        with Stream(*key), reaper.watching_children():
+            return _make(maker, context)
+    finally:
+        _forks.reset(token)
+
+
+def _before_fork() -> None:
+    if forks := _forks.get():
+        forks.random()
+
+
+def _in_fork() -> None:
+    """Or the processes of an `AsyncVectorEnv` would all draw the same from `np.random`."""
+    if forks := _forks.get():
+        _forks.set(None)
+        global_random.install(Stream(int(forks.integers(2**63))).state)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_fork)
+
+
+def _make(maker: EnvMaker, context: EnvContext) -> Any:
     env = _call(maker, context)
     if games.is_game(env):
         return env
@@ -180,10 +217,12 @@ def make_env(maker: EnvMaker, context: EnvContext) -> Any:
     return old_gym.OldGym(env) if old_gym.is_old(env) else env
 
 
-def make_envs(maker: EnvMaker, contexts: Sequence[EnvContext], imports: Sequence[str]) -> list[Any]:
+def make_envs(
+    maker: EnvMaker, contexts: Sequence[EnvContext], imports: Sequence[str], seed: int | None = None
+) -> list[Any]:
     for module in imports:
         registry.import_module(module)
-    return [make_env(maker, context) for context in contexts]
+    return [make_env(maker, context, seed) for context in contexts]
 
 
 def _call(maker: Any, context: EnvContext) -> Any:
@@ -271,4 +310,5 @@ def require_distinct(envs: Sequence[Any]) -> None:
 
 def close_env(env: Any) -> None:
     if hasattr(env, "close") and id(innermost(env)) not in _borrowed:
-        env.close()
+        with Stream(0):
+            env.close()

@@ -1,5 +1,6 @@
 """The one loop that plays whole episodes, for evaluating, recording and drawing."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tfrl.base.global_random import Stream
 from tfrl.envs.games import GameInfo
+from tfrl.envs.isolated import Isolated
 from tfrl.envs.time_steps import InfoMetrics, as_reward, first_observation
 from tfrl.specs.episode import EpisodeStats
 from tfrl.specs.task import Task
@@ -25,6 +28,18 @@ def play(
     info_metrics: Sequence[str] = (),
 ) -> list[EpisodeStats]:
     """One episode in each environment, seeded from `seed` upwards and cut off at `max_steps`."""
+    # `act` may draw from the global generators too, as a hand-written controller does.
+    with contextlib.nullcontext() if seed is None else Stream(seed, 0):
+        return _play(act, [Isolated(env) for env in envs], seed, max_steps, info_metrics)
+
+
+def _play(
+    act: Act,
+    envs: Sequence[Isolated],
+    seed: int | None,
+    max_steps: int,
+    info_metrics: Sequence[str],
+) -> list[EpisodeStats]:
     metrics_from, finished = InfoMetrics(info_metrics), []
     rewards: list[list[float]] = [[] for _ in envs]
     running: dict[int, tuple[Any, Any, Any]] = {}

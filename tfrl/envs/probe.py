@@ -1,8 +1,10 @@
-"""What an environment costs to make, to hold and to step, from its first copies."""
+"""What an environment costs to make, to hold and to step, from its first copies.
+
+How far a probe plays never depends on the clock, since the copy may remember it.
+"""
 
 import contextlib
 import copy
-import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,11 +13,12 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
+from tfrl.envs.isolated import Isolated
 from tfrl.envs.making import close_env, innermost
 from tfrl.specs.task import MASK_KEY
 
-_STEPS, _ENOUGH_S = 8, 0.2
-_EPISODES, _ENOUGH_STEPS = 8, 500
+_TIMED_STEPS = 4
+_EPISODES, ENOUGH_STEPS = 8, 500
 LONGEST = 256  # Steps at which a probed episode is cut off.
 
 
@@ -51,8 +54,8 @@ def step_seconds(env: Any) -> float:
     with contextlib.suppress(Exception):
         actions = copy.deepcopy(env.action_space)
         actions.seed(0)
-        env.reset(seed=0)
-        while len(times) < _STEPS and math.fsum(times) < _ENOUGH_S:
+        (env := Isolated(env)).reset(seed=0)
+        for _ in range(_TIMED_STEPS):
             action, began = actions.sample(), time.perf_counter()
             _, _, terminated, truncated, _ = env.step(action)
             times.append(time.perf_counter() - began)
@@ -61,25 +64,21 @@ def step_seconds(env: Any) -> float:
     return min(times, default=0.0)
 
 
-def episode_lengths(env: Any, too_slow_s: float) -> list[int]:
-    """Of a few episodes of random play, always the same. Empty if a step fails, which sampling will
-    report, if a legal action cannot be drawn, or if even the quickest step is too slow."""
+def episode_lengths(env: Any) -> list[int]:
+    """Of a few episodes of random play, always the same, in fewer steps than a default batch has.
+    Empty if a step fails, which sampling will report, or if a legal action cannot be drawn."""
     actions, lengths = copy.deepcopy(env.action_space), list[int]()
     is_masked = MASK_KEY in getattr(env.observation_space, "spaces", ())
     if is_masked and not isinstance(actions, spaces.Discrete):
         return []
-    times: list[float] = []
+    env = Isolated(env)
     try:
         actions.seed(0)
-        while len(lengths) < _EPISODES and sum(lengths) < _ENOUGH_STEPS:
+        while len(lengths) < _EPISODES and sum(lengths) < ENOUGH_STEPS:
             (obs, _), length, ends = env.reset(seed=len(lengths)), 0, [False]
             while length < LONGEST and not any(ends):
                 mask = (np.ravel(obs[MASK_KEY]) != 0).astype(np.int8) if is_masked else None
-                action, began = actions.sample(mask), time.perf_counter()
-                obs, _, *ends, _ = env.step(action)
-                times.append(time.perf_counter() - began)
-                if (len(times) >= _STEPS or sum(times) >= _ENOUGH_S) and min(times) >= too_slow_s:
-                    return []
+                obs, _, *ends, _ = env.step(actions.sample(mask))
                 length += 1
             lengths.append(length)
     except Exception:

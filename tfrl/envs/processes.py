@@ -3,22 +3,33 @@
 import contextlib
 import multiprocessing.connection
 import os
+import select
 import signal
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from tfrl.base import reaper
 from tfrl.base.errors import Error, WorkerError
+from tfrl.base.global_random import Stream
+from tfrl.base.imports import Imports
 from tfrl.envs.batch import EnvBatch, LoopBatch
 from tfrl.envs.making import close_env
 from tfrl.specs.task import Task
 
 _COLUMNS = "reward", "is_first", "is_last", "terminated"
+_BEAT_S = 0.1
+_CLOSE_WAIT_S = 5.0
+_STUCK_AFTER_SIGTERM_S = 15.0  # By then the driver has given up its iteration.
+_IN_ONE = "To keep them all in this process, set num_env_processes=1."
 
 
 class Share:
@@ -26,84 +37,184 @@ class Share:
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.envs = envs
+        self.batch: Any = None  # Until it begins.
 
     def begin(self, *args: Any) -> Any:
-        self._batch = LoopBatch(self.envs, *args)
+        self.batch = LoopBatch(self.envs, *args)
         return self._rows()
 
     def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> Any:
         if active:
-            self._batch.step(actions, active)
+            self.batch.step(actions, active)
         return self._rows()
 
-    def foreach(self, pickled: bytes) -> list[Any]:
-        return list(map(cloudpickle.loads(pickled), self.envs))
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return self.batch.foreach(fn) if self.batch else list(map(fn, self.envs))
 
     def _rows(self) -> Any:
-        batch = self._batch
+        batch = self.batch
         return [*batch.obs, *(getattr(batch, name) for name in _COLUMNS)], batch.take_episodes()
 
 
 class Process:
     """A `Share` in a new interpreter. `multiprocessing` would run the user's script again there."""
 
-    def __init__(self, make_envs: Callable[[], Sequence[Any]], size: int) -> None:
+    def __init__(
+        self,
+        make_envs: Callable[[], Sequence[Any]],
+        size: int,
+        timeout_s: float = 120.0,
+        start_timeout_s: float = 600.0,
+    ) -> None:
+        """`timeout_s` is for each call to one environment, from the first answer on."""
         self.size, self._unanswered = size, 0
-        pickled = cloudpickle.dumps(make_envs)
+        self._limit = "worker_start_timeout_s", start_timeout_s
+        self._later_limit = "worker_timeout_s", timeout_s
+        imports, pickled = Imports.here(), cloudpickle.dumps(make_envs)
+        paths = os.pathsep.join([*imports.paths, str(Path(__file__).parents[2])])
         self._pipe, theirs = multiprocessing.connection.Pipe()
         with theirs:
+            code = f"import {__name__} as m; m.serve({theirs.fileno()})"
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(x or "." for x in sys.path)},
+                [sys.executable, "-P", "-c", code],
+                env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "-1"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the driver, which must first save.
             )
-        self._pipe.send_bytes(pickled)
+        reaper.watch([-self._process.pid])
+        self._poll = select.poll()
+        self._poll.register(self._pipe, select.POLLIN)
+        self._send((imports, pickled))
 
     def send(self, method: str, *args: Any) -> None:
-        with contextlib.suppress(OSError):  # `receive` says that it has died.
-            self._pipe.send((method, args))
+        self._send((method, args))
         self._unanswered += 1
 
     def receive(self) -> Any:
         """The answer to the newest call. An interruption may have left older ones unread."""
         try:
             while self._unanswered:
-                answer = self._pipe.recv()
-                self._unanswered -= 1
+                self._wait()
+                if (answer := self._pipe.recv()) is not None:  # Or it only shows progress.
+                    self._unanswered -= 1
         except (EOFError, OSError):
+            self.close()
             answer = WorkerError(
-                f"A process that steps environments ended with status {self._process.wait()}. To "
-                "keep them all in this process, set num_env_processes=1."
+                f"A process that steps environments ended with status {self._process.returncode}. "
+                + _IN_ONE
             )
+        self._limit = self._later_limit
         if isinstance(answer, Exception):
             raise answer
         return answer
 
     def close(self) -> None:
+        self._send(None)  # A simulator that the driver has forked holds the pipe open.
         self._pipe.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        self._process.kill()
+            self._process.wait(_CLOSE_WAIT_S)
+        self._kill()
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # `receive` says that it has died.
+            self._pipe.send(message)
+
+    def _wait(self) -> None:
+        # Counted in short waits, so that the time for which a job is suspended is left out.
+        (setting, limit), waits = self._limit, 0
+        while self._pipe.closed or not self._poll.poll(1000 * _BEAT_S):
+            if self._process.poll() is not None:  # A simulator may still hold its end of the pipe.
+                raise EOFError
+            if (waits := waits + 1) * _BEAT_S > limit + _BEAT_S:
+                self._kill()
+                raise WorkerError(
+                    f"A process that steps environments made no progress for {limit:g} s, and was "
+                    f"ended. If your environment can take that long, raise `{setting}`."
+                )
+
+    def _kill(self) -> None:
+        """With its group, which holds whatever its environments have started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
 
+class _Server:
+    """The other end of a `Process`."""
+
+    def __init__(self, pipe: multiprocessing.connection.Connection) -> None:
+        self._pipe = pipe
+        self._heard_at: float | None = None  # When the driver last had news, if it is waiting.
+
+    def run(self, envs: Sequence[Any]) -> None:
+        share = Share([_Reporting(env, self.report) for env in envs])
+
+        def foreach(pickled: bytes) -> list[Any]:
+            fn = cloudpickle.loads(pickled)
+            return share.foreach(lambda each: each.call(fn))
+
+        methods: dict[str, Any] = {"begin": share.begin, "step": share.step, "foreach": foreach}
+        with contextlib.suppress(EOFError, ConnectionError):
+            while call := self._pipe.recv():
+                self._heard_at = time.monotonic()
+                try:
+                    self._pipe.send(methods[call[0]](*call[1]))
+                except Error as error:
+                    self._pipe.send(error)
+                except Exception:
+                    self._pipe.send(WorkerError(traceback.format_exc()))
+                self._heard_at = None
+
+    def report(self) -> None:
+        if time.monotonic() - (self._heard_at or 0) > _BEAT_S:
+            self._pipe.send(None)
+            self._heard_at = time.monotonic()
+
+    def on_sigterm(self, *_: Any) -> None:
+        """A scheduler signals every process of a job, and the driver needs this one to finish its
+        iteration. So it ends only if it is stuck."""
+
+        def end_if_stuck(then: float | None) -> None:
+            if then and then == self._heard_at:
+                os.killpg(0, signal.SIGKILL)
+
+        timer = threading.Timer(_STUCK_AFTER_SIGTERM_S, end_if_stuck, [self._heard_at])
+        timer.daemon = True
+        timer.start()
+
+
+class _Reporting:
+    """Shows progress before each call, since a row of many slow environments is long."""
+
+    def __init__(self, env: Any, report: Callable[[], None]) -> None:
+        self._env, self._report = env, report
+
+    def reset(self, **options: Any) -> Any:
+        self._report()
+        return self._env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        self._report()
+        return self._env.step(action)
+
+    def call(self, fn: Callable[[Any], Any]) -> Any:
+        self._report()
+        return fn(self._env)
+
+
 def serve(descriptor: int) -> None:
-    """Answers calls until the driver closes the pipe, or dies."""
-    signal.signal(signal.SIGTERM, lambda *_: None)  # A scheduler signals every process of a job.
-    pipe = multiprocessing.connection.Connection(descriptor)
-    share = Share(cloudpickle.loads(pipe.recv_bytes())())
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            method, args = pipe.recv()
-            try:
-                pipe.send(getattr(share, method)(*args))
-            except Error as error:
-                pipe.send(error)
-            except Exception:
-                pipe.send(WorkerError(traceback.format_exc()))
-    for env in share.envs:
+    """Answers calls until the driver says to stop, or dies."""
+    os.set_inheritable(descriptor, False)
+    server = _Server(pipe := multiprocessing.connection.Connection(descriptor))
+    signal.signal(signal.SIGTERM, server.on_sigterm)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    imports, pickled = pipe.recv()
+    imports.adopt()
+    with Stream(0):  # This imports modules, which may draw.
+        make_envs = cloudpickle.loads(pickled)
+    server.run(envs := make_envs())
+    for env in envs:
         close_env(env)
 
 
@@ -134,6 +245,17 @@ class ParallelBatch(EnvBatch):
             for part in self._parts
         ]
         self._call("step", calls)
+
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        results = self._own.foreach(fn)
+        for process in self._processes:
+            process.send("foreach", cloudpickle.dumps(fn))
+            results += process.receive()
+        return results
+
+    def restart_first(self, seed: int) -> None:
+        self._drop(0)
+        self._own.batch.restart_first(seed)
 
     def _call(self, method: str, args: Sequence[tuple[Any, ...]]) -> None:
         for process, its_args in zip(self._processes, args[1:], strict=True):

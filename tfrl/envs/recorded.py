@@ -11,42 +11,41 @@ import numpy as np
 from tfrl.base import random_state
 from tfrl.base.errors import DataError
 from tfrl.envs.batch import LoopBatch
+from tfrl.envs.isolated import Isolated
 from tfrl.specs.task import Task
 
 
-class _Rewindable:
+class _Rewindable(Isolated):
     """An environment, and the states that its generators had just before its last reset."""
 
     def __init__(self, env: Any) -> None:
-        self.env = env
-        self.before: Mapping[str, Any] = {}
+        super().__init__(env)
+        self.before: dict[str, Any] = {}
         self.rewind_to: Mapping[str, Any] = {}  # At the next reset.
 
     def reset(self, **options: Any) -> Any:
-        if self.rewind_to:
-            _set_states(self.env, self.rewind_to)
-        self.before, self.rewind_to = _states(self.env), {}
-        return self.env.reset(**options)
-
-    def step(self, action: Any) -> Any:
-        return self.env.step(action)
+        saved, self.rewind_to = self.rewind_to, {}
+        if saved:
+            _set_states(self.env, saved)
+        self.before = _states(self.env)
+        if "seed" not in options:  # With one, the global generators follow from it.
+            if "global" in saved:
+                self.stream.restore(saved["global"])
+                self.next_seed = saved["next_seed"]
+            self.before |= {"global": self.stream.to_json(), "next_seed": self.next_seed}
+        return super().reset(**options)
 
 
 class RecordedBatch(LoopBatch):
     """Keeps each environment's generators from before its last reset, and its actions since."""
 
-    def __init__(
-        self, envs: Sequence[Any], task: Task, seed: int, info_metrics: Sequence[str]
-    ) -> None:
-        self._begin([_Rewindable(env) for env in envs], task, seed, info_metrics)
+    isolate = _Rewindable
 
-    def _begin(
-        self, envs: Sequence[_Rewindable], task: Task, seed: int, info_metrics: Sequence[str]
-    ) -> None:
-        super().__init__(envs, task, seed, info_metrics)
+    def _begin(self, task: Task, seed: int, info_metrics: Sequence[str]) -> None:
+        super()._begin(task, seed, info_metrics)
         self._seed = seed
         self._was_seeded = [True] * self.size  # Still in the episode that `seed` began.
-        self._actions = [bytearray() for _ in envs]  # Rows of float64, which holds any action.
+        self._actions = [bytearray() for _ in self._envs]  # Rows of float64 hold any action.
         self._sums = [self._summed(i, 0) for i in range(self.size)]  # Of the episode's rows.
 
     def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> None:
@@ -77,7 +76,7 @@ class RecordedBatch(LoopBatch):
         for each, states in zip(self._envs, before, strict=True):
             each.rewind_to = states
         # Seeded as they first were, in case an environment keeps something from that reset.
-        self._begin(self._envs, self.task, int(saved["seed"]), self.metrics_from.keys)
+        self._begin(self.task, int(saved["seed"]), self.metrics_from.keys)
         lengths, rows = saved["lengths"], np.zeros((self.size, self.task.action_size))
         if later := np.flatnonzero(~saved["was_seeded"]).tolist():
             for i in later:
@@ -94,7 +93,7 @@ class RecordedBatch(LoopBatch):
             raise DataError(
                 f"environment {differing[0]} gave other observations or rewards when its "
                 f"{lengths[differing[0]]} steps were replayed. An episode must depend only on the "
-                "actions, and on generators that the environment holds, such as `self.np_random`."
+                "actions, the global generators, and those that it holds, such as `self.np_random`."
             )
         for each, states in zip(self._envs, now, strict=True):
             _set_states(each.env, states)  # One that they share was used in another order just now.

@@ -12,7 +12,7 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
-from tfrl.base import files, machine
+from tfrl.base import files, machine, reaper
 from tfrl.base.errors import ConfigError
 from tfrl.configs import plain, text
 from tfrl.storage.run_directory import SEEDS, claiming
@@ -20,6 +20,7 @@ from tfrl.training import run
 from tfrl.training.signals import Interrupted, Signals
 
 MAX_SEEDS = 1000
+_TO_SAVE_S = 60.0  # From SIGTERM, until a seed's process is taken for stuck.
 
 
 @dataclasses.dataclass
@@ -97,6 +98,8 @@ def _ending(running: dict[Any, tuple[Seed, Any]]) -> Iterator[None]:
         for reader, (_, process) in running.items():
             reader.close()
             process.terminate()
+            process.join(_TO_SAVE_S)
+            process.kill()
             process.join()
 
 
@@ -106,6 +109,7 @@ def _start(seed: Seed, cores: int) -> tuple[Any, Any]:
     process = context.Process(target=_train, args=(seed, cores, writer))
     process.start()
     writer.close()
+    reaper.watch([process.pid], _TO_SAVE_S)
     return reader, process
 
 
@@ -125,7 +129,7 @@ def _hear(reader: Any, running: dict[Any, tuple[Seed, Any]]) -> Seed:
 
 
 def _train(seed: Seed, cores: int, parent: Any) -> None:
-    """In the seed's own process. If the parent dies, the next result stops and saves the run."""
+    """In the seed's own process. If the parent dies, the run is stopped and saved."""
     os.setpgrp()  # Ctrl-C reaches it once, through the parent.
     os.set_inheritable(parent.fileno(), False)
     os.environ[machine.CORES] = str(cores)

@@ -80,6 +80,7 @@ class SamplingPlan(Plan):
             num_workers=config.num_workers,
             num_envs=config.envs_per_sampler,
             num_env_processes=config.num_env_processes or 1,
+            timeouts_s=(config.worker_timeout_s, config.worker_start_timeout_s),
             fragment_length=config.rollout_fragment_length,
             hold_noise=config.holds_noise,
             clip_rewards=config.clip_rewards,
@@ -173,7 +174,7 @@ class SamplingPlan(Plan):
         return worker.envs if worker else []
 
     def lend_env(self, fn: Callable[[Any], Any]) -> Any:
-        """Calls `fn` on the driver's only environment, whose episode in flight is given up."""
+        """Calls `fn` on the first of the driver's environments, which it may play in."""
         return self.workers.broadcast("lend_env", fn, remember=False)[0]
 
     def foreach_env(self, fn: Callable[[Any], Any], remember: bool) -> list[Any]:

@@ -25,6 +25,7 @@ class WorkerSpec:
     num_workers: int
     num_envs: int
     num_env_processes: int
+    timeouts_s: tuple[float, float]  # Of those processes: for a call, and for their start.
     fragment_length: int
     stagger: bool
     hold_noise: bool

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import json
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import tensorflow as tf
 from gymnasium.vector import VectorEnv
@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv
 from tfrl.base import random_state, registry
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.envs import graph
-from tfrl.envs.batch import LoopBatch, VectorBatch
+from tfrl.envs.batch import EnvBatch, LoopBatch, VectorBatch
 from tfrl.envs.making import EnvContext, close_env, make_env, make_envs, require_distinct
 from tfrl.envs.processes import ParallelBatch, Process
 from tfrl.envs.recorded import RecordedBatch
@@ -63,7 +63,7 @@ class Worker:
         with contextlib.ExitStack() as self._cleanup:
             self.envs = self._open_envs()
             try:
-                self.sampler = self._begin_episodes()
+                self.sampler = self._begin_episodes(spec.first_seed(launch))
             except DataError as error:
                 raise DataError(f"{error} (worker {index}, step 0)") from None
             self._cleanup = self._cleanup.pop_all()
@@ -128,7 +128,7 @@ class Worker:
         try:
             self.sampler.rows.restore(saved)
         except Exception as error:  # An environment that has gone another way may refuse an action.
-            self.sampler = self._begin_episodes()
+            self.sampler = self._begin_episodes(self._new_seed())
             return str(error) if isinstance(error, DataError) else f"the replay raised {error!r}."
         leaves = [tf.constant(saved[name]) for name in carried]
         self.sampler.carry = tf.nest.pack_sequence_as(self.sampler.carry, leaves)
@@ -141,21 +141,24 @@ class Worker:
         return None
 
     def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
-        results = [fn(env) for env in self.envs]
-        for process in self._processes:
-            process.send("foreach", cloudpickle.dumps(fn))
-            results += process.receive()
+        rows = self.sampler.rows
+        results = rows.foreach(fn) if isinstance(rows, EnvBatch) else [fn(self.envs[0])]
         self.sampler.envs_changed()
         return results
 
     def lend_env(self, fn: Callable[[Any], Any]) -> Any:
-        (env,) = self.envs
-        self.sampler.rows.drop_episodes()
-        result = fn(env)
-        env.reset(
-            seed=int(self._random.integers(2**30))
-        )  # Or its episodes would follow `fn`'s seed.
-        return result
+        """Lets `fn` play in the first environment. Only `exact_resume` keeps its episode."""
+        rows = self.sampler.rows
+        saved = self.snapshot()[1] if isinstance(rows, RecordedBatch) else None
+        try:
+            return fn(self.envs[0])
+        finally:
+            if saved is None:
+                if isinstance(rows, EnvBatch):  # A graph's episodes are the sampler's own.
+                    rows.restart_first(self._new_seed())
+            elif reason := self.restore(saved):
+                message = "After an evaluation in its environment, training begins new episodes: %s"
+                logging.getLogger("tfrl").warning(message, reason)
 
     @property
     def calls(self) -> int | None:
@@ -187,9 +190,10 @@ class Worker:
             raise DataError(f"{error} (worker {self.index}, step {self.sampler.steps})") from None
 
     def _open_envs(self) -> list[Any]:
-        first, size = self._make_env(0), self.spec.num_envs
+        spec = self.spec
+        first, size = self._make_env(0), spec.num_envs
         if isinstance(getattr(first, "unwrapped", None), graph.GraphEnv):
-            if self.spec.info_metrics:
+            if spec.info_metrics:
                 raise ConfigError("`info_metrics` is set, but a graph environment has no `info`.")
             return [graph.unwrap(first)]
         if isinstance(first, FirstOfVector):
@@ -198,21 +202,23 @@ class Worker:
                     f"This vector has {first.vector.num_envs} environments, not {size}."
                 )
             return [first.vector]
-        own, *others = np.array_split(range(size), min(self.spec.num_env_processes, size))
+        own, *others = np.array_split(range(size), min(spec.num_env_processes, size))
         for share in others:
             contexts = [self._context(i) for i in share.tolist()]
-            make = functools.partial(make_envs, self.spec.env, contexts, self.spec.imports)
-            self._processes.append(Process(make, len(share)))
+            make = functools.partial(make_envs, spec.env, contexts, spec.imports, spec.seed)
+            self._processes.append(Process(make, len(share), *spec.timeouts_s))
             self._cleanup.callback(self._processes[-1].close)
         envs = [first, *map(self._make_env, range(1, len(own)))]
         require_distinct(envs)
         return envs
 
-    def _begin_episodes(self) -> Sampler:
+    def _new_seed(self) -> int:
+        return int(self._random.integers(2**30))
+
+    def _begin_episodes(self, seed: int) -> Sampler:
         spec, network, first = self.spec, self.network, self.envs[0]
         if isinstance(first, graph.GraphEnv):
             return GraphSampler(spec, network, first, self._random)
-        seed = spec.first_seed(self.launch)
         if isinstance(first, VectorEnv):
             batch: Any = VectorBatch(first, network.task.full, seed, spec.info_metrics)
         elif self._processes:
@@ -228,6 +234,6 @@ class Worker:
         return self.spec.context(self.index, index, self.launch)
 
     def _make_env(self, index: int) -> Any:
-        env = make_env(self.spec.env, self._context(index))
+        env = make_env(self.spec.env, self._context(index), self.spec.seed)
         self._cleanup.callback(close_env, env)
         return env

@@ -1,17 +1,21 @@
-"""What the first copy of an environment shows: its spaces, and how many more a run can afford."""
+"""What the first copy of an environment shows: its spaces, and what more of them would cost.
+
+Times and sizes are measured, and vary from run to run. So they choose only the number of processes,
+which changes no result. Otherwise they lead to a note, or to an error.
+"""
 
 import contextlib
 import logging
-import math
+import os
 import sys
-import time
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from tfrl.base import machine
+from tfrl.base import machine, random_state
 from tfrl.base.errors import ConfigError
+from tfrl.base.global_random import Stream
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.envs import probe
 from tfrl.envs.games import is_game, open_game
@@ -21,9 +25,7 @@ from tfrl.envs.wrapping import Wrapped, atari, shows_atari_screen
 from tfrl.specs.task import Task
 from tfrl.training import team_setup
 
-# A copy's (seconds to make, megabytes, seconds a step) from which a worker has only so many. The
-# steps are coarse, so that the same environment gets the same number on a busier machine.
-_COSTLY = {1: (10, 512, 0.5), 4: (0.5, 32, 0.005)}
+_LONG_S = 30.0  # A wait from which the user is told how to shorten it.
 _WORTH_A_PROCESS_S = 6e-5  # A step. Below it, waking another process takes most of the gain.
 _FIXED = (str, int, float, tuple, type(None), PurePath, np.generic)
 _log = logging.getLogger("tfrl")
@@ -33,14 +35,15 @@ class FirstEnv:
     """`config` holds objects, not names. `cleanup` closes the copy, unless the run takes it."""
 
     def __init__(self, config: Config, cleanup: contextlib.ExitStack) -> None:
-        self._config, began = config, time.monotonic()
+        self._config = config
         self._env = self._make(0)
-        self._seconds = time.monotonic() - began
+        self._copy = probe.Copy()
         self._step_seconds: float | None = None
         self._maker = StartingWith(self._env, config.env)
         cleanup.callback(self._close)
         self.game = open_game(self._env) if is_game(self._env) else None
-        self.team = team_setup.find_team(config, self.game) if self.game else {}
+        with Stream(0):  # This plays the game.
+            self.team = team_setup.find_team(config, self.game) if self.game else {}
         if self.team:  # Defaults follow the policy with the most to read.
             self.task = max(self.team.values(), key=lambda task: task.full.obs.width)
         else:
@@ -73,35 +76,49 @@ class FirstEnv:
         return {"num_envs_per_worker": size, "whole_rounds": True}
 
     def most_copies(self) -> int | None:
-        """How many a worker should have at the most, or None if they are cheap."""
+        """1 if there can be no second copy, and otherwise None."""
         if self.is_graph:
             return None
-        too_slow = self._seconds > 3 * _COSTLY[1][0]  # Even if much of that was importing.
-        copy = (
-            probe.Copy(self._seconds)
-            if too_slow
-            else probe.second_copy(self._env, lambda: self._make(1))
-        )
-        if copy.problem:
-            _log.warning("A worker gets one copy of the environment, since %s.", copy.problem)
+        self._copy = probe.second_copy(self._env, lambda: self._make(1))
+        if problem := self._copy.problem:
+            _log.warning("A worker gets one copy of the environment, since %s.", problem)
             return 1
-        costs = copy.seconds, copy.megabytes, self._step()
-        for count, limits in _COSTLY.items():
-            if any(cost >= limit for cost, limit in zip(costs, limits, strict=True)):
-                message = (
-                    "A copy of the environment takes %.2g s to make, %.0f MB, and %.2g s a step."
-                )
-                _log.info(message, *costs)
-                return count
+        if (seconds := self._step()) * probe.ENOUGH_STEPS >= _LONG_S:
+            _log.warning(
+                "A step of the environment takes %.2g s, so the first result may take minutes. For "
+                "earlier ones, lower `train_batch_size` and `num_envs_per_worker`.",
+                seconds,
+            )
         return None
 
     def episode_lengths(self) -> list[int]:
-        """Of random play; empty where that would be slow."""
-        limit = math.inf if self.is_graph else _COSTLY[4][2]
-        return [] if self.game else probe.episode_lengths(self._env, limit)
+        """Of random play."""
+        return [] if self.game else probe.episode_lengths(self._env)
+
+    def _require_room(self, config: OnlineConfig) -> None:
+        """For the number of copies that was chosen. The user's own number is not measured."""
+        each, count = self._copy, config.envs_per_sampler
+        is_local = not (config.ray_address or os.environ.get("RAY_ADDRESS"))
+        here = count * (config.num_samplers if is_local else 1)
+        room = machine.memory() / 2**20 / 2  # Evaluation may make as many again.
+        if count > 1 and here * each.megabytes > room:
+            fitting = max(int(room / each.megabytes * count / here), 1)
+            raise ConfigError(
+                f"A copy of the environment takes {each.megabytes:,.0f} MB, so the run's {here} "
+                f"copies would need over half of the machine's {2 * room:,.0f} MB. Set "
+                f"num_envs_per_worker={fitting}, or another number that fits."
+            )
+        if count > 1 and count * each.seconds >= _LONG_S:
+            _log.warning(
+                "A copy of the environment takes %.2g s to make, and %d are wanted. To start "
+                "sooner, lower `num_envs_per_worker`.",
+                each.seconds,
+                count,
+            )
 
     def processes(self, config: OnlineConfig) -> int:
         """Among how many the driver's environments are shared."""
+        self._require_room(config)
         can_share = not (self.is_graph or isinstance(self._env, FirstOfVector))
         if config.num_env_processes:
             if config.num_env_processes > 1 and not can_share:
@@ -113,6 +130,8 @@ class FirstEnv:
         is_id = _can_move(config.env, config.env_config)
         count = min(machine.cores(), config.envs_per_sampler // 2)
         if not (can_share and is_id and count > 1) or config.num_workers or config.exact_resume:
+            return 1
+        if machine.has_loaded_cuda():  # The environment may need a GPU, which the others lack.
             return 1
         return count if self._step() >= _WORTH_A_PROCESS_S else 1
 
@@ -134,7 +153,8 @@ class FirstEnv:
     def _make(self, index: int) -> Any:
         config = self._config
         workers = getattr(config, "num_workers", 0)
-        return make_env(config.env, EnvContext(config.env_config, 0, index, num_workers=workers))
+        context = EnvContext(config.env_config, 0, index, num_workers=workers)
+        return make_env(config.env, context, config.seed)
 
     def _close(self) -> None:
         while self._maker.unused:
@@ -143,7 +163,8 @@ class FirstEnv:
 
 def _can_move(maker: Any, env_config: dict[str, Any]) -> bool:
     """Whether a new interpreter would make the same environment. It would not see what a script
-    has set in a module of its own, or an argument that the script changes later."""
+    has set in a module of its own, an argument that the script changes later, or the draws that
+    other copies make from a generator of their module or class."""
     if isinstance(maker, Wrapped):
         own = all(_is_portable(wrapper, arguments, False) for wrapper, arguments in maker.wrappers)
         return own and _can_move(maker.maker, env_config)
@@ -154,11 +175,15 @@ def _can_move(maker: Any, env_config: dict[str, Any]) -> bool:
 
 def _is_portable(entry: Any, arguments: dict[str, Any], names_module: bool) -> bool:
     name = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
-    file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    module = sys.modules.get(name)
+    file = Path(getattr(module, "__file__", None) or "")
+    maker = getattr(module, entry.partition(":")[2], None) if isinstance(entry, str) else entry
+    shared = (x for holder in (module, maker) for x in getattr(holder, "__dict__", {}).values())
     is_installed = entry is atari or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     has_no_script = "tfrl.bin.train" in sys.modules
     return (
         name != "__main__"
         and (is_installed or has_no_script or names_module)
+        and not any(isinstance(x, random_state.Generator) for x in shared)
         and all(isinstance(x, _FIXED) for x in arguments.values())
     )

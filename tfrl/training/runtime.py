@@ -1,6 +1,5 @@
 """Process-wide settings of TensorFlow, which must be made before it starts."""
 
-import contextlib
 import hashlib
 import importlib.metadata
 import logging
@@ -38,7 +37,7 @@ def prepare(config: Config, task: Task) -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     require_keras()
     _size_threads(config, task)
-    _share_gpus()
+    machine.share_gpus()
 
 
 def make_actor(config: Config, task: Task) -> Any:
@@ -125,14 +124,3 @@ def _size_threads(config: Config, task: Task) -> None:
             if config.num_threads:
                 message = "`num_threads` has no effect: TensorFlow has already started."
                 logging.getLogger("tfrl").warning(message)
-
-
-def _share_gpus() -> None:
-    """By default TensorFlow takes all of a card's memory, and a second trial would find it full."""
-    import tensorflow as tf
-
-    for gpu in tf.config.list_physical_devices("GPU"):
-        # It has started already, or the user has divided the card.
-        with contextlib.suppress(RuntimeError, ValueError):
-            if "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ:
-                tf.config.experimental.set_memory_growth(gpu, True)

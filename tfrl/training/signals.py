@@ -61,6 +61,17 @@ class Signals:
             raise Interrupted(number)
 
 
+def _in_fork() -> None:
+    """A simulator that an environment forks must end when it is told to."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if isinstance(getattr(signal.getsignal(number), "__self__", None), Signals):
+            is_sigint = number == signal.SIGINT  # Ctrl-C reaches it too, but the run needs it yet.
+            signal.signal(number, (lambda *_: None) if is_sigint else signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_in_fork)
+
+
 class OutOfTime(BaseException):
     """Not an `Exception`, which the pool would take for a failure of the environment."""
 
