@@ -61,6 +61,114 @@ class Shifts(pettingzoo.ParallelEnv):
         )
 
 
+class Depot(pettingzoo.ParallelEnv):
+    """Six steps, seen in one reused array. Acting earns 1, and the end pays both 10.
+
+    b leaves after two steps by `exit`, and is `back` from that step on.
+    """
+
+    metadata = {"name": "depot"}  # noqa: RUF012
+    possible_agents = ("a", "b")
+    render_mode = None
+
+    def __init__(self, back=4, exit="terminated", state=lambda env: [env.t]):
+        self.back, self.exit, self.state = back, exit, lambda: state(self)
+        self.now = np.zeros(1, np.float32)
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.t, self.now[:], self.agents = 0, 0, ["a", "b"]
+        return dict.fromkeys("ab", self.now), {"a": {}, "b": {}}
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.t = self.now[:] = self.t + 1
+        self.agents = [] if self.t == 6 else ["a"] if 2 <= self.t < self.back else ["a", "b"]
+        shown = sorted({*actions, *self.agents})
+        flags = [
+            {x: x not in self.agents and self.exit == kind for x in shown}
+            for kind in ("terminated", "truncated")
+        ]
+        rewards = {x: (x in actions) + 10.0 * (self.t == 6) for x in "ab"}
+        return dict.fromkeys(shown, self.now), rewards, *flags, {x: {} for x in shown}
+
+
+class Bench(pettingzoo.AECEnv):
+    """Six moves. b makes the second, then is out, and is `back` for that move. Each move pays both
+    1, in play or not. An agent sees the number of moves and who it is, in one reused array."""
+
+    metadata = {"name": "bench"}  # noqa: RUF012
+    possible_agents = ("a", "b")
+
+    def __init__(self, back):
+        self.back, self.now = back, np.zeros(2, np.float32)
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agent):
+        self.now[:] = agent == "b", self.t
+        return self.now
+
+    def reset(self, seed=None, options=None):
+        Volley.reset(self)
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.t += 1
+        self._cumulative_rewards[self.agent_selection] = 0
+        if self.t == self.back:
+            self.agents.append("b")
+        self.rewards = dict.fromkeys(self.agents, 1)
+        self._cumulative_rewards = {x: self._cumulative_rewards.get(x, 0) + 1 for x in "ab"}
+        self.terminations = {x: self.t == 6 or (x, self.t) == ("b", 2) for x in self.agents}
+        self.truncations = dict.fromkeys(self.agents, False)
+        self.infos = {x: {} for x in self.agents}
+        self.agent_selection = "b" if self.t in (1, self.back) else "a"
+        return self._deads_step_first()
+
+
+class Relay(pettingzoo.ParallelEnv):
+    """Four steps, with PettingZoo's masks for a MultiDiscrete. Each waits every other step."""
+
+    metadata = {"name": "relay"}  # noqa: RUF012
+    possible_agents = ("r_0", "r_1")
+
+    def observation_space(self, agent):
+        return spaces.Discrete(5)
+
+    def action_space(self, agent):
+        return spaces.MultiDiscrete([3, 2])
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), self.masks()
+
+    def masks(self):
+        moves = {x: np.int8(i == self.t % 2) for i, x in enumerate(self.possible_agents)}
+        return {
+            x: {"action_mask": (np.int8([0, 0, may]), np.int8([0, may]))}
+            for x, may in moves.items()
+        }
+
+    def step(self, actions):
+        for i, agent in enumerate(self.agents):
+            assert list(actions[agent]) == ([2, 1] if i == self.t % 2 else [0, 0])
+        self.t += 1
+        each = [dict.fromkeys(self.agents, x) for x in (self.t, 1.0, self.t == 4, False)]
+        self.agents = [] if self.t == 4 else self.agents
+        return *each, self.masks()
+
+
 class Volley(pettingzoo.AECEnv):
     """Three moves in turn: a, b, a. Move k pays its mover k and the other -10 k."""
 

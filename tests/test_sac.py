@@ -183,7 +183,7 @@ def test_the_critics_alone_read_their_keys():
 
 
 def test_unbounded_actions_are_refused_with_the_reason():
-    with pytest.raises(tfrl.ConfigError, match=r"squashes.*finite `low` and `high`"):
+    with pytest.raises(tfrl.ConfigError, match=r"squashes.*ClipAction.*finite `low` and `high`"):
         tiny("sac", env=Toy, env_config={"action": spaces.Box(0, np.inf, (1,))}).build()
 
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from PIL import Image
 
 import tfrl
-from tests.games import Abrupt, Nim, RLlibVolley, Shifts, Signal, Volley
+from tests.games import Abrupt, Depot, Nim, Relay, RLlibVolley, Shifts, Signal, Volley
 from tests.helpers import same_weights, shake, tiny
 from tests.promises.stored import ROOT
 from tfrl.algos.batch import unroll
@@ -73,6 +73,28 @@ def test_a_reward_during_anothers_turn_goes_to_the_move_before_it(env, last_seen
     assert episodes(found["second"]) == {((1, last_seen[1]), (0, 2 - 30), True)}
     assert (stats["agent_reward_mean/a"], stats["agent_reward_mean/b"]) == (-16, -38)
     assert stats["episode_len_mean"] == 3
+
+
+def test_an_agent_that_is_away_is_paid_and_its_critic_keeps_what_it_last_saw():
+    with tiny(env=Depot, env_config={"back": 9}, policies={"a": "a", "b": "b"}).build() as algo:
+        before = columns(algo, 9)  # 45 rows, which is three steps into the seventh episode.
+        assert algo.plan.lend_env(lambda env: env.reset()[0].keys()) == {"a", "b"}
+        found = {name: join([before[name], x]) for name, x in columns(algo).items()}
+    assert episodes(found["b"]) == {((0, 1, 2), (0, 1, 11), True), ((0, 1, 2), (0, 1, 1), True)}
+    np.testing.assert_array_equal(*found["b"].obs)
+    # The shorter ones are the lent environment's, which were cut short.
+    assert episodes(found["a"]) == {
+        ((0, 1, 2, 3, 4, 5, 6), (0, 1, 1, 1, 1, 1, 11), True),
+        ((0, 1, 2, 3), (0, 1, 1, 1), False),
+    }
+
+
+def test_an_agent_with_an_empty_mask_waits():
+    with tiny(env=Relay).build() as algo:
+        shake(algo)
+        found = columns(algo)["r"]
+    assert episodes(found) == {((0, 1, 2, 3, 4), (0, 1, 1, 1, 1), True)}
+    assert not found.log_prob.any()
 
 
 @pytest.mark.parametrize("has_state", [True, False])

@@ -11,7 +11,7 @@ from tests.helpers import Toy, same_weights, tiny
 from tfrl.analysis.collecting import collect
 from tfrl.compat import rllib
 from tfrl.compat.rllib.translate import translate
-from tfrl.configs import plain, text
+from tfrl.configs import plain, sharing, text
 from tfrl.envs import suites
 from tfrl.envs.making import EnvContext, find_env, make_env
 from tfrl.envs.wrapping import find_wrapped
@@ -67,6 +67,22 @@ def test_a_bad_wrapper_is_refused(wrappers, message):
         made("CartPole-v1", wrappers)
 
 
+@pytest.mark.parametrize(
+    ("env", "env_config", "limits", "length"),
+    [
+        ("Pendulum-v1", {}, [230], 230),
+        ("Pendulum-v1", {}, [30], 30),
+        (lambda _: gym.make("Pendulum-v1"), {}, [230], 230),
+        ("Pendulum-v1", {"max_episode_steps": 20}, [230], 20),
+        ("Pendulum-v1", {}, [210, 230], 210),
+    ],
+)
+def test_a_time_limit_replaces_the_id_s_own_and_no_other(env, env_config, limits, length):
+    env = made(env, [{"TimeLimit": {"max_episode_steps": x}} for x in limits], **env_config)
+    env.reset(seed=0)
+    assert [env.step([0.0])[3] for _ in range(length)] == [False] * (length - 1) + [True]
+
+
 def test_a_vector_environment_is_not_wrapped_in_part():
     with pytest.raises(tfrl.ConfigError, match="cannot reach into a vector"):
         made(lambda _: gym.make_vec("CartPole-v1", 2), [STACK])
@@ -105,7 +121,7 @@ def test_an_export_marks_an_argument_that_json_cannot_hold():
     wrappers = [{"TransformReward": {"func": lambda r: r}}, {"ClipReward": {"max_reward": np.inf}}]
     with tiny(env=Toy, wrappers=wrappers).build() as algo:
         described = json.loads(algo.policy.description.to_text())["wrappers"]
-    assert all("<not saved" in str(entry) for entry in described) and len(described) == 2
+    assert all(sharing.WITHHELD in str(entry) for entry in described) and len(described) == 2
 
 
 def test_a_missing_suite_is_named_with_its_install_command(monkeypatch):
@@ -113,6 +129,15 @@ def test_a_missing_suite_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setattr(suites, "_registered", set())
     with pytest.raises(tfrl.ConfigError, match="pip install minigrid"):
         find_env("MiniGrid-Unheard-v0")
+    monkeypatch.setattr(suites, "_registered", {"popgym"})
+    monkeypatch.setitem(sys.modules, "mazelib", None)
+    with pytest.raises(tfrl.ConfigError, match="pip install mazelib"):
+        suites.register("popgym-LabyrinthEscapeEasy-v0")
+
+
+def test_a_keras_file_is_not_taken_for_an_encoder_s_name():
+    with pytest.raises(tfrl.ConfigError, match=r"x.keras is a file.*module:Class"):
+        tiny(model={"name": "mlp", "encoder": "x.keras"}).build()
 
 
 @pytest.mark.parametrize(
@@ -137,6 +162,9 @@ def test_atari_s_time_limit_counts_actions():
     env = made("ALE/Pong-v5", ["atari"], max_episode_steps=9)
     env.reset(seed=0)
     assert [env.step(0)[3] for _ in range(9)] == [False] * 8 + [True]
+    env = made("ALE/Pong-v5", ["atari"], max_episode_steps=-1)
+    env.reset(seed=0)
+    assert not env.step(0)[3]
 
 
 def test_atari_refuses_frames_that_are_preprocessed_already():

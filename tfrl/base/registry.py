@@ -92,19 +92,25 @@ def find(reference: str, *, may_import: bool = True) -> Any:
     return found
 
 
-def find_model(name: str | type, *, may_import: bool = True) -> Any:
-    """The class of a custom core or encoder."""
+def find_model(name: str | type, kind: str = "model", *, may_import: bool = True) -> Any:
+    """The class of a custom core, or of the `kind` encoder."""
     if not isinstance(name, str):
         return name
+    if name not in MODELS and name.lower().endswith((".keras", ".h5", ".hdf5")):
+        raise ConfigError(
+            f"{name} is a file, and a core or an encoder is a Keras layer's class. Write a layer "
+            "that loads the file with `keras.saving.load_model`, and name it as module:Class."
+        )
     if ":" in name:
         found = find(name, may_import=may_import)
         if not isinstance(found, type):
             raise ConfigError(f"{name} is not a class; a model is a subclass of a Keras layer.")
         return found
     if name not in MODELS:
+        known = [*(BUILT_IN_MODELS if kind == "model" else ()), *MODELS]
         raise ConfigError(
-            f"Unknown model {name!r}. {suggest(name, [*BUILT_IN_MODELS, *MODELS])} One of your "
-            "own must be registered first, as by --import=module."
+            f"Unknown {kind} {name!r}. {suggest(name, known)} One of your own is named as "
+            "module:Class, or must be registered first, as by --import=module."
         )
     return MODELS[name]
 

@@ -250,5 +250,5 @@ def resolve_model(model: ModelConfig, *, may_import: bool = True) -> ModelConfig
     if isinstance(model, CustomConfig):
         found["name"] = registry.find_model(model.name, may_import=may_import)
     if model.encoder is not None:
-        found["encoder"] = registry.find_model(model.encoder, may_import=may_import)
+        found["encoder"] = registry.find_model(model.encoder, "encoder", may_import=may_import)
     return model.replace(**found)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfrl.base.errors import ConfigError, DataError
+from tfrl.base.errors import ConfigError
 from tfrl.envs.games import Game, Turn
+from tfrl.specs.masks import mask_in, random_action
 from tfrl.specs.roles import AGENT_KEY, CENTRAL_KEY, Role, Team, matches
 from tfrl.specs.task import MASK_KEY, Task, require_keys, without_keys
 
@@ -89,18 +91,18 @@ def probe(game: Game) -> dict[Any, list[Turn]]:
             seen.setdefault(turn.agent, []).append(turn)
         if is_over or all(len(seen.get(x, ())) > 1 for x in game.possible_agents or [None]):
             break
-        actions = {x.agent: _random_action(game, x, step) for x in turns if not x.is_last}
-        turns, _, is_over, _, _ = game.step(actions)
+        turns, _, is_over, _, _ = game.step(random_actions(game, turns, step))
     return dict(sorted(seen.items(), key=lambda pair: str(pair[0])))
 
 
-def _random_action(game: Game, turn: Turn, seed: int) -> Any:
-    space = copy.deepcopy(game.space("action", turn.agent))
-    space.seed(seed)
-    holder = turn.obs if isinstance(turn.obs, Mapping) and MASK_KEY in turn.obs else turn.info
-    if holder.get(MASK_KEY) is not None and isinstance(space, spaces.Discrete):
-        return space.sample(np.asarray(holder[MASK_KEY], np.int8))
-    return space.sample()
+def random_actions(game: Game, turns: Sequence[Turn], seed: int) -> dict[Any, Any]:
+    """A legal one for each agent that acts."""
+    actions = {}
+    for turn in (turn for turn in turns if not turn.is_last):
+        space, mask = copy.deepcopy(game.space("action", turn.agent)), mask_in(turn.obs)
+        space.seed(seed)
+        actions[turn.agent] = random_action(space, mask_in(turn.info) if mask is None else mask)
+    return actions
 
 
 def _given(agents: Sequence[Any], policies: Mapping[str, Sequence[str]]) -> dict[str, list[Any]]:
@@ -139,13 +141,13 @@ class Central:
 
     def __init__(self, game: Game, ignore_keys: Collection) -> None:
         """`game` has been reset. `size` is 0 if it has neither, or they are too large."""
-        self._has_state, self.size = False, 0
+        self._has_state, self._has_warned, self.size = False, False, 0
         self._spaces = {}
         for agent in game.possible_agents or ():
             space = game.space("observation", agent)
             keys = space.keys() if isinstance(space, spaces.Dict) else ()
             self._spaces[agent] = without_keys(space, {*ignore_keys} & {*keys})
-        with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError):
+        with contextlib.suppress(Exception):
             state = np.asarray(game.env.state(), np.float32)  # None becomes NaN.
             self.size = state.size
             self._has_state = 0 < self.size <= MAX_CENTRAL and bool(np.isfinite(state).all())
@@ -156,17 +158,17 @@ class Central:
             self.size *= self.size <= MAX_CENTRAL
 
     def __call__(self, game: Game, turns: Sequence[Turn]) -> np.ndarray:
+        """Zeros where it cannot be read, as many games cannot once an agent has left. A critic
+        still has its agent's own observation, and no policy reads this."""
         try:
-            if not self._has_state:
-                return self._observations(game, turns)
-            return np.asarray(game.env.state(), np.float32).reshape(self.size)
-        except (ValueError, IndexError, KeyError) as error:
-            if all(turn.is_last for turn in turns):  # Not every game can be read at its end.
-                return np.zeros(self.size, np.float32)
-            raise DataError(
-                f"The central critic cannot read {self.size} numbers of this game: {error!r}. Set "
-                "central_critic=false."
-            ) from error
+            seen = game.env.state() if self._has_state else self._observations(game, turns)
+            return np.asarray_chkfinite(seen, np.float32).reshape(self.size).copy()
+        except Exception as error:
+            if game.playing and not self._has_warned:
+                self._has_warned = True
+                message = "Where this game cannot be read whole, the central critic sees zeros: %r"
+                logging.getLogger("tfrl").warning(message, error)
+            return np.zeros(self.size, np.float32)
 
     def _observations(self, game: Game, turns: Sequence[Turn]) -> np.ndarray:
         shown, parts = {turn.agent: turn.obs for turn in turns}, []

@@ -2,12 +2,16 @@
 
 import contextlib
 import importlib
+import importlib.util
+import pkgutil
 import re
+import sys
 from types import ModuleType
 from typing import NamedTuple
 
 from tfrl.base import registry
-from tfrl.base.errors import ConfigError
+from tfrl.base.errors import ConfigError, suggest
+from tfrl.envs.games import FromRegistry
 
 
 class _Suite(NamedTuple):
@@ -22,6 +26,10 @@ _SUITES = (
     _Suite(r"(MiniGrid|BabyAI)-.+", "minigrid", "minigrid"),
     _Suite(r"MinAtar/.+", "minatar.gym", "minatar"),
     _Suite(r"popgym-.+", "popgym", "popgym"),
+)
+_GAMES = (
+    _Suite(r"(atari|butterfly|classic|sisl)/.+", "pettingzoo", "pettingzoo"),
+    _Suite(r"mpe2?/.+", "mpe2", "mpe2"),
 )
 _registered: set[str] = set()
 
@@ -41,6 +49,25 @@ def register(name: str) -> None:
             if suite.module == "minatar.gym":  # The others register when they are imported.
                 module.register_envs()
             _registered.add(suite.module)
+    # Without it, POPGym leaves them out in silence.
+    if name.startswith("popgym-Labyrinth") and not importlib.util.find_spec("mazelib"):
+        raise ConfigError(f"{name} needs the module mazelib. Run `pip install mazelib`.")
+
+
+def find_game(name: str) -> FromRegistry | None:
+    """A maker for an id of PettingZoo's, or one that was given to `pettingzoo.register`."""
+    own = [_imported(suite, name) for suite in _GAMES if re.fullmatch(suite.ids, name)]
+    library = sys.modules.get("pettingzoo")
+    # The simultaneous form is the faster one.
+    specs = getattr(library, "aec_registry", {}) | getattr(library, "parallel_registry", {})
+    wanted = re.sub(r"_v(?=\d+$)", "-v", name)
+    versions = [x for x in specs.values() if wanted in (x.id, x.id.rpartition("-v")[0])]
+    if versions:
+        return FromRegistry(name, max(versions, key=lambda spec: spec.version or 0))
+    if own:
+        hint = suggest(name, specs, most=0) if specs else "Run `pip install -U pettingzoo`."
+        raise ConfigError(f"PettingZoo has no environment {name!r}. {hint}".strip())
+    return None
 
 
 def require_games(module: str) -> None:
@@ -50,7 +77,13 @@ def require_games(module: str) -> None:
     try:
         registry.import_module(module)
     except ImportError as error:
+        if family == "mpe":
+            raise ConfigError(f"{module}: {error}") from None
         raise ConfigError(f"{module}: {error}. Run `pip install '{package}[{family}]'`.") from None
+    except ConfigError:  # Each release has only the newest version of a game.
+        parent = registry.import_module(stem := module.rpartition(".")[0])
+        known = (x.name for x in pkgutil.iter_modules(parent.__path__, f"{stem}."))
+        raise ConfigError(f"There is no module {module}. {suggest(module, known)}") from None
 
 
 def _imported(suite: _Suite, name: str) -> ModuleType:

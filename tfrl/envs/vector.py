@@ -1,5 +1,6 @@
 """A Gymnasium `VectorEnv` as `env=`."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import gymnasium
 from gymnasium.vector import AutoresetMode, utils
 
 from tfrl.base.errors import ConfigError
+from tfrl.specs.masks import mask_in, random_action
 
 
 class FirstOfVector(gymnasium.Env):
@@ -17,7 +19,9 @@ class FirstOfVector(gymnasium.Env):
         self.vector = vector
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
-        mode = vector.metadata.get("autoreset_mode")
+        self._space = copy.deepcopy(self.action_space)  # Draws the other environments' actions.
+        self._masks: list[Any] = []  # Theirs.
+        mode = _autoreset_mode(vector)
         if mode is None:
             logging.getLogger("tfrl").warning(
                 "%s does not state its `autoreset_mode`; next-step is assumed.", vector
@@ -32,12 +36,13 @@ class FirstOfVector(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         obs, info = self.vector.reset(seed=seed, options=options)
+        self._space.seed(0)
         return self._first(obs), info_of(info, 0)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict]:
-        size = self.vector.num_envs
-        empty: Any = utils.create_empty_array(self.action_space, size)
-        actions = utils.concatenate(self.action_space, [action] * size, empty)
+        others = [action if x is None else random_action(self._space, x) for x in self._masks]
+        empty: Any = utils.create_empty_array(self.action_space, self.vector.num_envs)
+        actions = utils.concatenate(self.action_space, [action, *others], empty)
         obs, reward, terminated, truncated, info = self.vector.step(actions)
         return self._first(obs), reward[0], terminated[0], truncated[0], info_of(info, 0)
 
@@ -45,7 +50,18 @@ class FirstOfVector(gymnasium.Env):
         self.vector.close()
 
     def _first(self, obs: Any) -> Any:
-        return next(iter(utils.iterate(self.vector.observation_space, obs)))
+        first, *others = utils.iterate(self.vector.observation_space, obs)
+        self._masks = [mask_in(each) for each in others]
+        return first
+
+
+def _autoreset_mode(vector: Any) -> Any:
+    """Vectors may share one `metadata`, in which the newest writes its mode, as ALE's do."""
+    inner = vector.unwrapped
+    if vector.metadata is inner.metadata and hasattr(inner, "autoreset_mode"):
+        return inner.autoreset_mode
+    is_its_own = vector.metadata is not gymnasium.vector.VectorEnv.metadata
+    return vector.metadata.get("autoreset_mode") if is_its_own else None
 
 
 def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:

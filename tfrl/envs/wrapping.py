@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +12,15 @@ from gymnasium import wrappers as gymnasiums
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError, Error, suggest
 from tfrl.configs.wrappers import ATARI, parts
-from tfrl.envs.making import EnvContext, EnvMaker, FromSpec, close_env, find_env, make_env
+from tfrl.envs.making import (
+    EnvContext,
+    EnvMaker,
+    FromSpec,
+    close_env,
+    find_env,
+    is_instance,
+    make_env,
+)
 from tfrl.envs.vector import FirstOfVector
 
 _SKIPPED = 4  # Frames for each action.
@@ -28,11 +36,13 @@ class Wrapped:
 
     def __call__(self, context: EnvContext) -> Any:
         first, arguments = (wrappers := list(self.wrappers))[0]
+        has_own_limit = "max_episode_steps" in context
         if first is atari and is_ale(self.maker):
             # The preset skips frames itself, and reads the screen without the emulator's copy.
             colours = "grayscale" if arguments.get("grayscale_obs", True) else "rgb"
             context = context.with_defaults(frameskip=1, obs_type=colours)
-            if limit := context.pop("max_episode_steps", None):  # Inside, it would count frames.
+            if (limit := context.get("max_episode_steps")) and limit != -1:  # -1 is no limit.
+                context["max_episode_steps"] = -1  # Inside, it would count frames.
                 wrappers.insert(1, (gymnasiums.TimeLimit, {"max_episode_steps": limit}))
         env = make_env(self.maker, context)
         try:
@@ -41,8 +51,11 @@ class Wrapped:
                     "`wrappers` cannot reach into a vector environment. Wrap each of its "
                     "environments where it is made, or give a single one."
                 )
+            limits = [] if has_own_limit else [x for x in layers(env) if is_gyms(x, "TimeLimit")]
             for wrapper, arguments in wrappers:
                 env = _apply(wrapper, env, arguments)
+                for replaced in limits if is_gyms(env, "TimeLimit") else ():
+                    replaced._max_episode_steps = sys.maxsize  # Or a longer one would do nothing.
         except BaseException:
             close_env(env)
             raise
@@ -58,6 +71,26 @@ def find_wrapped(env: Any, wrappers: Sequence[Any], *, trusted: bool = True) -> 
 
 def bare(maker: EnvMaker) -> EnvMaker:
     return maker.maker if isinstance(maker, Wrapped) else maker
+
+
+def layers(env: Any) -> list[Any]:
+    """`env`, what it wraps, and so on. A wrapper may hold that under any name."""
+    chain = [env]
+    while True:
+        own = getattr(chain[-1], "__dict__", {})
+        held = (x for x in [own.get("env"), *own.values()] if not any(x is y for y in chain))
+        inner = next((x for x in held if is_instance(x) and hasattr(x, "action_space")), None)
+        if inner is None:
+            return chain
+        chain.append(inner)
+
+
+def is_gyms(wrapper: Any, *names: str) -> bool:
+    """Whether it is one of these classes of Gymnasium's or old Gym's, or of a subclass."""
+    return any(
+        cls.__name__ in names and cls.__module__.split(".")[0] in ("gymnasium", "gym")
+        for cls in type(wrapper).__mro__
+    )
 
 
 def atari(env: Any, stack_size: int = 4, **preprocessing: Any) -> gymnasium.Env:
@@ -115,11 +148,6 @@ def _find(name: Any, arguments: dict[str, Any], trusted: bool) -> tuple[Any, dic
         raise ConfigError(
             f"This policy lists the wrapper {name}, which writes files or opens a window. Give "
             "`wrappers` yourself, with it or without."
-        )
-    if wrapper is gymnasiums.NormalizeObservation:
-        logging.getLogger("tfrl").warning(
-            "NormalizeObservation's statistics are not saved, so the policy would see other "
-            "numbers after a resume and in serving. Leave it out: tfrl normalises by itself."
         )
     if wrapper is atari or getattr(wrapper, "__module__", "").startswith("gymnasium."):
         # Gymnasium insists on tuples for shapes, and YAML and JSON give lists.

@@ -110,7 +110,10 @@ class Actions:
             for i in task.mask_fields
         ]
         allowed = tf.not_equal(self.table(tf.concat(masks, -1), task.masked), 0.0)
-        return (allowed | ~task.masked) & task.exists
+        legal = (allowed | ~task.masked) & task.exists
+        # An agent that waits has no choice, and PettingZoo has it send the first.
+        is_first = np.arange(task.exists.shape[1]) == 0
+        return legal | (~tf.reduce_any(legal, -1, keepdims=True) & is_first)
 
 
 def _range(field: Field) -> np.ndarray:

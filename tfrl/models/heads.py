@@ -102,7 +102,9 @@ class SquashedHead(PolicyHead):
         if not self.actions.is_bounded.all():
             raise ConfigError(
                 f"SAC squashes its actions between their bounds, and {task.action.space} lacks "
-                "some. Give the Box a finite `low` and `high`, or use PPO."
+                "some. The wrapper ClipAction hides an environment's own: leave it out, since tfrl "
+                "clips actions itself. Otherwise give the Box a finite `low` and `high`, or use "
+                "PPO."
             )
         size = self.actions.continuous_size
         self.spread = MLP((), activation, size, "zeros") if size else None

@@ -50,5 +50,6 @@ def require_stacks(stacks: np.ndarray, is_first: np.ndarray) -> None:
     if not ((moves_on | is_first[1:]).all() and (firsts == firsts[:, -1:]).all()):
         raise DataError(
             "The observations are not stacks of the last few frames, padded with an episode's "
-            "first. Set stacked_frames=false."
+            "first. If the environment reuses its array, have it return a copy. Otherwise set "
+            "stacked_frames=false."
         )

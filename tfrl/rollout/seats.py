@@ -42,7 +42,12 @@ class Seats:
             rows.map_rows(lambda x: np.copyto(x[0, seat : seat + 1], x[t, seat : seat + 1]))
             rows.state[seat] = self._states[seat]
 
-    def act(self, seats: Sequence[int]) -> list[Any]:
+    def end(self, seat: int) -> None:
+        """Makes the newest row, which has not been acted on, its episode's last."""
+        now = self._at[seat], seat
+        self._rows.is_last[now], self._rows.mask[now] = True, False
+
+    def act(self, seats: Sequence[int], may_wait: bool) -> list[Any]:
         """Each seat's action on its newest row."""
         rows, spec, count = self._rows, self._spec, len(seats)
         if count > self._width:  # Compiled again only when more act at once than ever before.
@@ -52,7 +57,7 @@ class Seats:
         which = np.resize(seats, self._width)
         now = self._at[which], which
         obs = [column[now] for column in rows.obs]
-        self.task.check(obs)
+        self.task.check(obs, may_wait=may_wait)
         signals = self._random.random((self._width, 2 + self._actor.noise_size), np.float32)
         signals[:, 0], signals[:, 1] = rows.reward[now], rows.is_first[now]
         outputs = self._act(self._states[which], signals, *obs)

@@ -43,6 +43,7 @@ class _Table:
     game: Game
     seated: dict[Any, tuple[Role, Seats, int]] = dataclasses.field(default_factory=dict)
     waiting: list[Any] = dataclasses.field(default_factory=list)  # The agents that act next.
+    parting: dict[Any, Any] = dataclasses.field(default_factory=dict)  # The critic's, as each left.
     length: int = 0
     is_over: bool = False
     opponent: Any = None  # The agent that the past copy plays.
@@ -132,8 +133,10 @@ class TeamWorker:
                 _, seats, seat = table.seated[agent]
                 asked.setdefault(seats, []).append((i, agent, seat))
         actions: list[dict[Any, Any]] = [{} for _ in self._tables]
+        may_wait = not self._tables[0].game.takes_turns
         for seats, rows in asked.items():
-            for (i, agent, _), action in zip(rows, seats.act([x[2] for x in rows]), strict=True):
+            chosen = seats.act([seat for _, _, seat in rows], may_wait)
+            for (i, agent, _), action in zip(rows, chosen, strict=True):
                 actions[i][agent] = action
         return actions
 
@@ -166,6 +169,8 @@ class TeamWorker:
     def _record(self, i: int, turns: Sequence[Turn]) -> None:
         table = self._tables[i]
         central = {CENTRAL_KEY: self._central(table.game, turns)} if self._central else {}
+        for agent in table.game.away:
+            table.parting.setdefault(agent, central)
         for turn in sorted(turns, key=lambda turn: not turn.is_last):  # They free their seats.
             if turn.is_first:
                 table.seated[turn.agent] = self._seat(i, turn.agent)
@@ -178,7 +183,8 @@ class TeamWorker:
                         "every `info`, from the reset on."
                     )
                 obs = role.observation(turn.agent, turn.obs, mask)
-                seats.add(seat, turn, with_critics(obs, central))
+                parting = table.parting.pop(turn.agent, central)
+                seats.add(seat, turn, with_critics(obs, parting if turn.is_last else central))
             except DataError as error:
                 raise DataError(f"For the agent {turn.agent!r}, {error}") from None
         table.waiting = [turn.agent for turn in turns if not turn.is_last]
@@ -220,6 +226,17 @@ class TeamWorker:
 
     def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
         return [fn(env) for env in self.envs]
+
+    def lend_env(self, fn: Callable[[Any], Any]) -> Any:
+        """Cuts the first environment's episode short, uncounted, so that `fn` can play in it."""
+        table = self._tables[0]
+        for _, seats, seat in map(table.seated.pop, table.waiting):
+            seats.end(seat)
+        self._record(0, [turn for turn in table.game.cut_short() if turn.agent in table.seated])
+        result = fn(self.envs[0])
+        # Or its episodes would follow `fn`'s seed.
+        self._begin(0, table.game.reset(int(self._random.integers(2**30)))[0])
+        return result
 
     def progress(self) -> int | None:
         return self.calls if self._is_stepping else None

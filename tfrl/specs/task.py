@@ -81,12 +81,21 @@ class Task:
             theirs = without_keys(theirs, set(theirs) - shared if shared else ())
         return Task(theirs, env.action_space)
 
-    def check(self, obs: Sequence[np.ndarray], live: np.ndarray | slice = slice(None)) -> None:
-        """Raises unless every `live` row of `[B, ...]` observations can be acted on."""
+    def check(
+        self,
+        obs: Sequence[np.ndarray],
+        live: np.ndarray | slice = slice(None),
+        *,
+        may_wait: bool = False,
+    ) -> None:
+        """Raises unless every `live` row of `[B, ...]` observations can be acted on.
+
+        One of several agents `may_wait`: if its mask allows nothing, it takes the first choice.
+        """
         for field, leaf in zip(self.obs.fields, obs, strict=True):
             # A final observation may be out of range, but must not be NaN: gradients pass it.
             field.check(leaf[live] if field.is_discrete else leaf)
-        if self.mask_fields:
+        if self.mask_fields and not may_wait:
             mask = np.concatenate([obs[i].reshape(len(obs[i]), -1) for i in self.mask_fields], 1)
             legal = np.repeat(self.exists[None], len(mask), 0)
             legal[:, self.masked] = mask != 0
