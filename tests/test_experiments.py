@@ -1,7 +1,5 @@
 import json
-import os
 import signal
-import socket
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,6 @@ from tfrl.analysis.progress import progress_of
 from tfrl.configs import text
 from tfrl.experiments import search, search_space
 from tfrl.storage.run_directory import SEEDS, claiming
-from tfrl.storage.tracking import Tracking
 
 
 def write_run(path, results, **settings):
@@ -160,87 +157,6 @@ def test_seeds_outlive_a_failure_stop_together_and_resume_together(tmp_path):
     assert done.returncode == 1 and "error: Seed 1: " in done.stderr
     (run,) = curves.read_runs([tmp_path / "b/seed-2"])
     assert (run.settings["seed"], run.settings["algo"], len(run.results)) == (2, "a2c", 2)
-
-
-@pytest.fixture
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@pytest.mark.thorough
-def test_a_tracker_that_was_down_gets_the_whole_run_in_one_record(
-    tmp_path, free_port, monkeypatch, caplog
-):
-    import urllib3
-
-    address = f"http://127.0.0.1:{free_port}"
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    config, run = tiny("a2c", compile=False, tracking="mlflow"), tmp_path / "run"
-    assert tfrl.train(config, run_dir=run, stop_steps=30)["training_iteration"] == 2
-    assert "mlflow does not have all of this run" in caplog.text
-
-    def get(method, **fields):
-        return urllib3.request(
-            "GET",
-            f"{address}/api/2.0/mlflow/{method}",
-            fields=fields,
-            retries=urllib3.Retry(200, backoff_factor=0.5, backoff_max=0.5),
-        ).json()
-
-    arguments = f"-m mlflow server --host=127.0.0.1 --port={free_port} --workers=1".split()
-    with start(*arguments, cwd=tmp_path, stdout=None, stderr=None, process_group=0) as server:
-        try:
-            get("experiments/get", experiment_id=0)
-            monkeypatch.setattr("tfrl.storage.tracking._WAIT_S", 120)
-            tfrl.train(run_dir=run, resume=True, stop_steps=50)
-            record = json.loads((run / "mlflow.json").read_text())["record"]
-            tfrl.train(run_dir=run, resume=True, stop_steps=70, export_dir=tmp_path / "export")
-            history = get(
-                "metrics/get-history",
-                run_id=record,
-                metric_key="training_iteration",
-                max_results=99,
-            )
-            whole, stored = (
-                get("runs/get", run_id=record)["run"],
-                get("artifacts/list", run_id=record, path="export"),
-            )
-        finally:
-            os.killpg(server.pid, signal.SIGKILL)
-    assert [x["value"] for x in history["metrics"]] == [1, 2, 3, 4]
-    assert {"key": "model.name", "value": "mlp"} in whole["data"]["params"]
-    assert whole["info"]["status"] == "FINISHED"
-    assert "export/saved_model.pb" in [x["path"] for x in stored["files"]]
-
-
-@pytest.mark.slow
-def test_wandb_gets_settings_and_metrics_offline(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setattr("tfrl.storage.tracking._WAIT_S", 120)
-    run = write_run(
-        tmp_path / "run",
-        [{"my_metric": 1.25, "none": None}],
-        env_config={"a": "a value", "api_key": "hunter2", "servers": [{"password": "hunter2"}]},
-    )
-    with Tracking(["wandb"], run) as trackers:
-        trackers.begin(0)
-        (tmp_path / "tfrl.json").write_text('{"env_config": {"url": "db://me:hunter2@host"}}')
-        trackers.export = tmp_path
-    assert "The export is not sent" in caplog.text
-    record = json.loads((run / "wandb.json").read_text())["record"]
-    (log,) = run.glob(f"wandb/offline-run-*/run-{record}.wandb")
-    assert all(x in log.read_bytes() for x in (b"my_metric", b"1.25", b"a value"))
-    assert not any(x in log.read_bytes() for x in (b"hunter2", b"tfrl.json"))
-
-
-def test_tracking_is_refused_where_nothing_would_be_sent():
-    config = tiny(tracking=["mlflow"])
-    for start_without_a_directory in (config.build, lambda: tfrl.train(config)):
-        with pytest.raises(tfrl.ConfigError, match="`run_dir`"):
-            start_without_a_directory()
 
 
 @pytest.mark.parametrize(

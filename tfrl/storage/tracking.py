@@ -1,37 +1,39 @@
 """Sends a run to its trackers, each from a process of its own that follows `metrics.jsonl`.
 
-So training never waits for one, and what a tracker has missed is still on the disk.
+So training never waits for one, and what a tracker has missed is still on the disk. A record holds
+exactly the first rows of that file. After any failure, the tracker itself is asked how many.
 """
 
 import contextlib
+import hashlib
 import importlib.util
 import itertools
 import json
 import logging
+import math
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
 
 from tfrl.base import files
-from tfrl.base.errors import ConfigError, check_version
-from tfrl.configs import plain, text
-from tfrl.storage.run_directory import CONFIG, METRICS
-from tfrl.storage.trackers import TRACKERS
+from tfrl.base.errors import CheckpointError, ConfigError, check_version
+from tfrl.configs import plain, sharing, text
+from tfrl.storage.run_directory import CONFIG, METRICS, SEARCH, SEEDS
+from tfrl.storage.trackers import ITERATION, SECONDS, TRACKERS, Row, Tracker
 
 _WAIT_S = 10.0  # For the trackers, once training has ended. They then go on by themselves...
 _LINGER_S = 300.0  # ...for this long.
-_LAST_TRIES = 3
-_EVERY_S, _RESULTS = 2.0, 200  # Between two sendings, and the most in one.
-_SECRET = re.compile(r"(?i)api_?key|token(?!s|iz)|secret|passw|credential")
+_EVERY_S, _ROWS = 2.0, 200  # Between two sendings, and the most in one.
+_LONGEST_PAUSE_S = 30.0  # After failures.
 _log = logging.getLogger("tfrl")
 
 
@@ -58,17 +60,14 @@ class Tracking:
         return self
 
     def __exit__(self, failure: object, *exception: object) -> None:
-        if self._senders and self.export and _holds_secrets(self.export):
-            _log.warning(
-                "The export is not sent to a tracker, because it records a secret from "
-                "`env_config` or `wrappers`. Give the secret in an environment variable instead."
-            )
-            self.export = None
-        ending = {"export": self.export and str(self.export.absolute()), "is_whole": not failure}
+        self.end(is_whole=not failure)
+
+    def end(self, is_whole: bool) -> None:
+        ending = {"export": self.export and str(self.export.absolute()), "is_whole": is_whole}
         for sender in self._senders.values():
             with contextlib.suppress(OSError), sender.stdin:
                 sender.stdin.write(json.dumps(ending).encode() + b"\n")
-        # Among seeds, the next would be kept waiting. A trial must wait, as Ray ends its senders.
+        # Among seeds, the next would be kept waiting.
         until = time.monotonic() + _WAIT_S * (multiprocessing.parent_process() is None)
         for name, sender in self._senders.items():
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -83,62 +82,143 @@ class Tracking:
                 )
 
 
+def catch_up(names: Sequence[str], run: Path, is_whole: bool) -> None:
+    """Sends what the trackers still lack of a run that has ended."""
+    if (
+        names
+        and (run / METRICS).exists()
+        and (lines := (run / METRICS).read_bytes().split(b"\n")[:-1])
+    ):
+        last = int(_numbers(lines[-1])[ITERATION])
+        trackers = Tracking([x for x in names if _state(run / f"{x}.json")["sent"] != last], run)
+        trackers.begin(last)
+        trackers.end(is_whole)
+
+
+def _state(path: Path) -> dict[str, Any]:
+    """The run's record, an export that is still to send, and the last row of a finished record."""
+    if not path.exists():
+        return {"format_version": 1, "record": None, "sent": 0}
+    state = json.loads(path.read_text())
+    check_version(state["format_version"], 1, path)
+    return state
+
+
 class _Sender:
     def __init__(self, name: str, run: Path, iterations: int) -> None:
-        self._name, self._run, self._file = name, run, run / f"{name}.json"
-        state: Any = {"format_version": 1, "record": None, "sent": 0}
-        self._state: Any = json.loads(self._file.read_text()) if self._file.exists() else state
-        check_version(self._state["format_version"], 1, self._file)
-        self._state["sent"] = min(self._state["sent"], iterations)  # Later ones were dropped.
-        self._offset, self.tracker, self._is_described = 0, None, False
+        self._run, self._file, self._resumed_at = run, run / f"{name}.json", iterations
+        self._state = self._saved = _state(self._file)
+        self._tracker: Tracker = TRACKERS[name](run)
+        self._is_open = False
+        self._offset, self._line = 0, b""  # The end of the last line that was sent, and that line.
 
     def send(self) -> None:
         """All that is new."""
-        if not self.tracker:
-            self.tracker = TRACKERS[self._name](self._run, self._state["record"])
-            self._save(record=self.tracker.record)
-        if not self._is_described:
-            self.tracker.describe(plain.dotted(_without_secrets(text.read(self._run / CONFIG))))
-            self._is_described = True
+        was_open, self._is_open = self._is_open, False  # Until this has succeeded.
+        if not was_open:
+            self._open()
+        self._note()
+        while lines := self._next_lines():
+            self._tracker.log([_numbers(line) for line in lines])
+            self._offset, self._line = self._offset + sum(map(len, lines)), lines[-1]
+        self._is_open = True
+
+    def finish(self, export: str | None, is_whole: bool) -> None:
+        self._note(export=export or self._state.get("export"))
+        self.send()
+        self._is_open = False
+        self._tracker.finish(_versions(self._state["export"]), is_whole)
+        last = _numbers(self._line or b"{}")
+        self._note(sent=last.get(ITERATION, 0), seconds=last.get(SECONDS), export=None)
+
+    def _open(self) -> None:
+        """Goes on in the run's record, or else starts one that gets every row.
+
+        No tracker can take rows back, and a resume after a kill replaces those past its checkpoint.
+        """
+        state, tracker = self._state, self._tracker
+        if record := state["record"]:
+            noted = {ITERATION: state["sent"], SECONDS: state.get("seconds") or math.nan}
+            goes_on = self._seek(tracker.open(record, noted if state["sent"] else None))
+        elif (record := tracker.given) and _claim(record, self._run):
+            last = tracker.open(record, {})
+            goes_on = last is not None and ITERATION not in last
+        else:
+            goes_on = False
+        if not goes_on:
+            tracker.leave(is_superseded=bool(state["record"]))
+            record, self._offset, self._line = tracker.create(), 0, b""
+        self._note(record=record, sent=0, seconds=None)
+        tracker.describe(_settings(self._run))
+
+    def _seek(self, last: Row | None) -> bool:
+        """Moves past a record's `last` row. False if that is not one of the run's."""
+        self._offset, self._line = 0, b""
+        if last is None or ITERATION not in last:
+            return last is not None
+        while lines := self._next_lines():
+            for line in lines:
+                self._offset, self._line = self._offset + len(line), line
+                if (row := _numbers(line))[ITERATION] != last[ITERATION]:
+                    continue
+                # Its time tells it from a row that a resume put in its place.
+                if math.isnan(seconds := last.get(SECONDS, math.nan)):
+                    return SECONDS not in row or row[ITERATION] <= self._resumed_at
+                return math.isclose(seconds, row.get(SECONDS, math.nan))
+        return False
+
+    def _next_lines(self) -> list[bytes]:
         with (self._run / METRICS).open("rb") as file:
-            file.seek(self._offset)
-            while lines := [x for x in itertools.islice(file, _RESULTS) if x.endswith(b"\n")]:
-                results = [
-                    {key: x for key, x in result.items() if isinstance(x, int | float)}
-                    for result in map(json.loads, lines)
-                    if result["training_iteration"] > self._state["sent"]
-                ]
-                if results:
-                    self.tracker.log(results)
-                    self._save(sent=results[-1]["training_iteration"])
-                self._offset += sum(map(len, lines))
-                file.seek(self._offset)
+            file.seek(self._offset - len(self._line))
+            if file.read(len(self._line)) != self._line:
+                raise CheckpointError(f"A resume has rewritten {METRICS}.")
+            lines = itertools.islice(file, _ROWS)
+            return list(itertools.takewhile(lambda line: line.endswith(b"\n"), lines))
 
-    def _save(self, **changes: Any) -> None:
-        self._state |= changes
-        files.write_text(self._file, json.dumps(self._state))
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {
-            key: "<hidden>" if _SECRET.search(str(key)) else _without_secrets(x)
-            for key, x in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_without_secrets(x) for x in value]
-    return re.sub(r"://[^/@\s]+@", "://<hidden>@", value) if isinstance(value, str) else value
+    def _note(self, **changes: Any) -> None:
+        """A full disk does not hold up the rows: the next call writes what this one could not."""
+        self._state = self._state | changes
+        try:
+            if self._state != self._saved:
+                files.write_text(self._file, json.dumps(self._state))
+                self._saved = self._state
+        except CheckpointError as error:
+            _log.warning("%s", error)
 
 
-def _holds_secrets(export: Path) -> bool:
-    descriptions = (json.loads(path.read_bytes()) for path in export.rglob("tfrl.json"))
-    settings = [[about["env_config"], about.get("wrappers")] for about in descriptions]
-    return _without_secrets(settings) != settings
+def _numbers(line: bytes) -> Row:
+    return {key: x for key, x in json.loads(line).items() if isinstance(x, int | float)}
+
+
+def _settings(run: Path) -> dict[str, Any]:
+    values = sharing.shared(text.read(run / CONFIG))
+    if values.get("ray_address"):  # It may hold a password or a token.
+        values["ray_address"] = sharing.WITHHELD
+    return plain.dotted(values)
+
+
+def _versions(export: str | None) -> dict[str, Path]:
+    """A team's export is a directory of policies, whose earlier versions are not this run's."""
+    if not (export and (path := Path(export)).is_dir()):
+        return {}
+    team = {x.name: found[-1] for x in path.iterdir() if (found := files.numbered(x))}
+    return team or {"": path}
+
+
+def _claim(record: str, run: Path) -> bool:
+    """Whether `run` may have a record that the environment names, as it does to every run there."""
+    if any((run.parent / name).exists() for name in (SEEDS, SEARCH)):
+        return False
+    link = Path(tempfile.gettempdir(), f"tfrl-{hashlib.sha256(record.encode()).hexdigest()[:32]}")
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(run)  # Of runs that start together, one succeeds.
+    return link.readlink() == run
 
 
 def _follow(name: str, run: Path, iterations: int) -> None:
-    """Until the trainer says that it has ended, or dies."""
-    ending, has_ended = {"export": None, "is_whole": False}, threading.Event()
+    """Until the trainer has ended or died, and the tracker has everything."""
+    ending: dict[str, Any] = {"export": None, "is_whole": False}
+    has_ended = threading.Event()
 
     def wait() -> None:
         ending.update(json.loads(sys.stdin.readline() or "{}"))
@@ -149,20 +229,20 @@ def _follow(name: str, run: Path, iterations: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
     with filelock.FileLock(run / f".{name}.lock"):  # An earlier sender may still be at work.
         sender, pause = _Sender(name, run, iterations), _EVERY_S
-        last_tries = _LAST_TRIES
-        while last_tries:
-            last_tries -= (is_last := has_ended.is_set())
+        while True:
+            is_last = has_ended.is_set()
             try:
+                if is_last:
+                    return sender.finish(**ending)
                 sender.send()
-                if is_last and sender.tracker:
-                    export = ending["export"] and Path(ending["export"])
-                    return sender.tracker.finish(export, ending["is_whole"])
                 pause = _EVERY_S
             except Exception as error:  # Each tracker has errors of its own.
-                print(f"{time.ctime()}: {error!r}", flush=True)
-                pause = min(2 * pause, 60)
-            time.sleep(1) if is_last else has_ended.wait(pause)
-    sys.exit(1)
+                _log.warning("%s: %r", time.ctime(), error)
+                pause = min(2 * pause, _LONGEST_PAUSE_S)
+            if is_last:
+                time.sleep(pause)
+            elif has_ended.wait(pause):
+                pause = _EVERY_S / 2
 
 
 if __name__ == "__main__":
