@@ -222,7 +222,7 @@ def test_weight_names_do_not_depend_on_what_was_built_before():
 
 def test_the_normaliser_matches_numpy_and_ignores_masked_rows():
     random, normalizer = np.random.default_rng(0), Normalizer([3])
-    data = random.normal([1000, 0, 7], [0.1, 1e-4, 0], (300, 3)).astype(np.float32)
+    data = random.normal([1000, 0, 7], [2, 1e-4, 0], (300, 3)).astype(np.float32)
     kept = random.random(300) < 0.7
     normalizer.update(data, floats(np.zeros(300)))
     for part in (slice(0, 40), slice(40, 300)):

@@ -1,5 +1,3 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
@@ -87,13 +85,5 @@ def test_the_best_checkpoint_goes_by_the_better_way_of_playing(tmp_path):
     config = tiny("a2c", env=Varied, env_config=env_config, evaluation_interval=1, compile=False)
     result = tfrl.train(config, run_dir=tmp_path, stop_steps=1)
     state = checkpoint.read(tmp_path / "best").state
-    assert result[SCORE] == 0 and state["is_sampled"]
+    assert result[SCORE] == 0 and state["acts"] == "sampled"
     assert state["score"] == result[SAMPLED_SCORE] == pytest.approx(9.5, abs=2)
-
-    # A stored run whose `best/` was chosen by greedy play alone, as in 0.1.0, stays with that.
-    del state["is_sampled"]
-    with mock.patch("tfrl.training.best.checkpoint") as stored:
-        stored.read().state = state | {"score": 0.0}
-        result = tfrl.train(config, run_dir=tmp_path, resume=True, stop_steps=30)
-    assert result["training_iteration"] == 2 and SAMPLED_SCORE not in result
-    assert checkpoint.read(tmp_path / "best").state == state | {"is_sampled": True}

@@ -45,8 +45,8 @@ def test_an_evaluation_environment_with_other_spaces_is_refused():
 def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, monkeypatch):
     scores = iter([1, 5, 2, 4, 6])
 
-    def run(*_, explore=False):
-        return [EpisodeStats(0 if explore else next(scores), 1, {})]
+    def run(self, count, seed, explore, max_steps, *info_metrics):
+        return [EpisodeStats(next(scores) if info_metrics else 0, 1, {})] * count
 
     monkeypatch.setattr(evaluator.Evaluator, "run", run)
 

@@ -22,6 +22,11 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: 
 since_0_2 = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
 
 
+# Each has its upgrade step in the changelog.
+CHANGED = {f"tfrl {x} --explore: bool = False" for x in ("collect", "evaluate", "inspect")}
+CHANGED |= {"tfrl.Policy.act(explore=False)", "tfrl.evaluate(explore=False)"}
+
+
 def each_policy(prefix=""):
     found = [(r, path) for r in RELEASES for path in recorded(r) if path.startswith(prefix)]
     return pytest.mark.parametrize(
@@ -36,7 +41,7 @@ def test_this_version_has_been_recorded():
 @each_release
 def test_no_public_name_signature_setting_or_flag_is_removed_or_changed(release):
     promised = set((release / stored.NAMES).read_text().splitlines())
-    assert sorted(promised - set(names.current())) == []
+    assert sorted(promised - set(names.current()) - CHANGED) == []
 
 
 @pytest.mark.parametrize("algo", ["PG", "A2C", "PPO"])

@@ -10,6 +10,7 @@ import tensorflow as tf
 _CLIP = 10.0
 _STEADY = 0.01  # An input whose deviation is below this share of its mean is nearly constant...
 _ROUNDING = 1e-6  # ...as is one that stays this close to it.
+_JITTER = 0.001  # As a share of the mean.
 
 
 class Moments(keras.layers.Layer):
@@ -73,9 +74,11 @@ class Range(keras.layers.Layer):
         return tf.where(self.is_steady(mean, std), bounded, inputs)
 
     def scale(self, mean: tf.Tensor, std: tf.Tensor) -> tf.Tensor:
-        """The deviation, but enough to bring a nearly constant input's whole range near 0."""
-        least = tf.minimum(0.5 * self.seen[1] - 0.5 * self.seen[0], _STEADY * tf.abs(mean))
-        return tf.maximum(std, least)
+        """The deviation, unless that would magnify mere jitter. Each bound keeps the other from
+        flattening a real signal that has a large offset."""
+        return tf.maximum(
+            std, tf.minimum(2 * (self.seen[1] - self.seen[0]), _JITTER * tf.abs(mean))
+        )
 
 
 class Normalizer(Moments):
