@@ -90,6 +90,16 @@ class TurnsCentred(BaseWrapper):
         return (obs := self.env.observe(agent)) - self.mean(obs)
 
 
+class TurnsScaled(BaseWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean = Mean()
+
+    def step(self, action):
+        self.env.step(action)
+        self.rewards = {x: reward / self.mean(reward) for x, reward in self.env.rewards.items()}
+
+
 class NoisyBench(Bench):
     def observe(self, agent):
         return super().observe(agent) + np.random.default_rng().random(2, np.float32)
@@ -118,6 +128,7 @@ def closure():
         ("Scaled", lambda: Scaled(pole())),
         ("TransformObservation", closure),
         ("TeamScaled", lambda: TeamScaled(Depot())),
+        ("TurnsScaled", lambda: TurnsScaled(Bench(4))),
         ("TurnsCentred", lambda: TurnsCentred(NoisyBench(4))),
     ],
 )

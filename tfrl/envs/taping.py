@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from tfrl.envs.games import is_game
+
 _METHODS = "reset", "step", "observe"
+# What a game tells through attributes.
+REWARDS = "rewards", "_cumulative_rewards"
+_SHOWN = *REWARDS, "agents", "agent_selection", "terminations", "truncations", "infos"
 
 
 class Call(NamedTuple):
@@ -19,6 +24,7 @@ class Call(NamedTuple):
     kwargs: Any
     result: Any  # A copy of what was returned, as it was then.
     places: Any  # The objects that held it.
+    shown: dict[str, Any]  # A game's attributes afterwards.
 
 
 @contextlib.contextmanager
@@ -30,7 +36,8 @@ def taped(env: Any) -> Iterator[list[Call]]:
         def call(*args: Any, **kwargs: Any) -> Any:
             given = copy.deepcopy((args, kwargs))
             returned = method(*args, **kwargs)
-            calls.append(Call(name, *given, copy.deepcopy(returned), _places(returned)))
+            result = copy.deepcopy(returned)
+            calls.append(Call(name, *given, result, _places(returned), _shown(env, _SHOWN)))
             return returned
 
         return call
@@ -44,6 +51,10 @@ def taped(env: Any) -> Iterator[list[Call]]:
             del vars(env)[name]
 
 
+def _shown(env: Any, names: Sequence[str]) -> dict[str, Any]:
+    return copy.deepcopy({x: getattr(env, x) for x in names if is_game(env) and hasattr(env, x)})
+
+
 class Snapshot:
     """A wrapper's own state, with that of its functions' closures, and without what it wraps."""
 
@@ -52,9 +63,7 @@ class Snapshot:
         self._state = self._pickled()
 
     def is_outdated(self) -> bool:
-        with contextlib.suppress(Exception):  # It has since opened a file, say.
-            return self._pickled() != self._state
-        return False
+        return self._pickled() != self._state
 
     def _pickled(self) -> bytes:
         shared = self._shared
@@ -69,7 +78,7 @@ class Snapshot:
         return file.getvalue()
 
     def replay(self, episodes: Sequence[tuple[list[Call], list[Call]]], reusing: bool) -> list[Any]:
-        """What a new copy of the wrapper returns in the last of `episodes`.
+        """What a new copy of the wrapper gives a policy in the last of `episodes`.
 
         Each is the calls to the wrapper, and those that it made. It gets new arrays, unless it is
         `reusing` the very ones that it got then.
@@ -82,13 +91,15 @@ class Snapshot:
                 return [twin, tape, *others][index]
 
         vars(twin).update(Unpickler(io.BytesIO(self._state)).load())
-        results = []
+        results: list[Any] = []
         for asked, answered in episodes:
             tape.load(answered)
-            results = [
-                copy.deepcopy(getattr(twin, x.method)(*copy.deepcopy(x.args), **x.kwargs))
-                for x in asked
-            ]
+            results = []
+            for call in asked:
+                result = getattr(twin, call.method)(*copy.deepcopy(call.args), **call.kwargs)
+                if call.method != "observe":  # A wrapper may well report statistics in `info`.
+                    result = result[:-1] if isinstance(result, tuple) else _shown(twin, REWARDS)
+                results.append(copy.deepcopy(result))
         return results
 
 
@@ -106,7 +117,9 @@ class _Tape:
             return getattr(self._taped, name)
         left = self._left[name]
         call = left.pop(0) if len(left) > 1 else left[0]
-        result = copy.deepcopy(call.result)
+        result, shown = copy.deepcopy((call.result, call.shown))
+        if name != "observe":
+            vars(self).update(shown)
         return lambda *_, **__: _written(call.places, result) if self._reusing else result
 
 

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from tfrl.envs.casting import random_actions
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import close_env
-from tfrl.envs.taping import Call, Snapshot, taped
+from tfrl.envs.taping import REWARDS, Call, Snapshot, taped
 from tfrl.envs.wrapping import is_gyms, layers
 from tfrl.specs.masks import mask_in, random_action
 
@@ -86,23 +86,21 @@ def _tried(env: Any, wrappers: Sequence[tuple[Sequence[Any], Snapshot]]) -> Iter
         with contextlib.ExitStack() as stack:
             tapes.append({key: stack.enter_context(taped(x)) for key, x in watched.items()})
             _play(env, seed)
-    # One whose state is as it was keeps nothing.
-    changed = [(chain, before) for chain, before in wrappers if before.is_outdated()]
-    env.reset(seed=0)  # A wrapper may read attributes that a finished game has dropped.
-    for (wrapper, inner, *_), before in changed:
+    for (wrapper, inner, *_), before in wrappers:
         with contextlib.suppress(Exception):
             episodes = [(tape[id(wrapper)], tape[id(inner)]) for tape in tapes]
-            if fault := _replayed(before, *episodes):
+            # One whose state is as it was keeps nothing.
+            if before.is_outdated() and (fault := _replayed(before, *episodes)):
                 yield fault.format(type(wrapper).__name__)
 
 
 def _replayed(wrapper: Snapshot, first: Any, second: Any) -> str | None:
     def after(past: Any) -> Callable[[], Any]:
         # An episode in between lets a short memory pass, such as that of the last action.
-        return lambda: _seen(wrapper.replay([past, first, first], False))[-2:]
+        return lambda: wrapper.replay([past, first, first], False)[len(first[0]) // 2 :]
 
     def given(episode: Any, reusing: bool) -> Callable[[], Any]:
-        return lambda: _seen(wrapper.replay([episode], reusing))
+        return lambda: wrapper.replay([episode], reusing)
 
     asked, answered = first
     if _differ(after(first), after((asked, [_changed(x, second[1]) for x in answered]))):
@@ -120,15 +118,6 @@ def _differ(one: Callable[[], Any], other: Callable[[], Any]) -> bool:
     )
 
 
-def _seen(results: Sequence[Any]) -> list[Any]:
-    """Without `info`, which no policy reads, and where a wrapper may well report statistics."""
-    return [
-        x[:-1] if isinstance(x, tuple) and isinstance(x[-1], Mapping) else x
-        for x in results
-        if x is not None
-    ]
-
-
 def _changed(call: Call, others: Sequence[Call]) -> Call:
     """With the last observation of another episode, and a higher reward.
 
@@ -137,13 +126,18 @@ def _changed(call: Call, others: Sequence[Call]) -> Call:
     if call.method == "observe":
         same = (x for x in reversed(others) if (x.method, x.args) == (call.method, call.args))
         return next(same, call)
-    if call.method != "step" or not isinstance(call.result, tuple):
+    if call.method == "reset":
         return call
+    if not isinstance(call.result, tuple):  # A game of turns.
+        return call._replace(shown=call.shown | {x: _higher(call.shown[x]) for x in REWARDS})
     (obs, reward, *rest), seen = call.result, others[-1].result[0]
     if isinstance(reward, Mapping):  # By agent.
         seen = {agent: seen.get(agent, own) for agent, own in obs.items()}
-        return call._replace(result=(seen, {k: x + 1 for k, x in reward.items()}, *rest))
-    return call._replace(result=(seen, reward + 1, *rest))
+    return call._replace(result=(seen, _higher(reward), *rest))
+
+
+def _higher(reward: Any) -> Any:
+    return {k: x + 1 for k, x in reward.items()} if isinstance(reward, Mapping) else reward + 1
 
 
 def _play(env: Any, seed: int) -> None:
