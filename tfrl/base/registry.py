@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from tfrl.base.errors import ConfigError, suggest
+from tfrl.base.global_random import Stream
 
 BUILT_IN_MODELS: dict[str, str | None] = {}  # Each one's core, from the table in `tfrl.api`.
 NEWER_MODELS = {"lru"}  # Than 0.1.0, whose users could register these names.
@@ -63,7 +64,8 @@ def import_module(name: str) -> ModuleType:
         sys.path.append(here)
     importlib.invalidate_caches()
     try:
-        return importlib.import_module(name)
+        with Stream(0):  # What a module draws as it is imported is the same in every process.
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The user's module lacks one of its own imports.

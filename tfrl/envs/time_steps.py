@@ -54,10 +54,6 @@ class TimeSteps:
             self._finished.append(episode)
             self._returns[i] = self._lengths[i] = 0
 
-    def drop_episodes(self) -> None:
-        """Cuts the episodes in flight short, uncounted: something else uses the environments."""
-        self.is_last[:], self._returns[:], self._lengths[:] = True, 0, 0
-
     def check_wanted(self) -> None:
         if self.abandoned:
             raise WorkerError("This worker is being stopped.")

@@ -13,6 +13,7 @@ from tfrl.base import random_state, registry
 from tfrl.base.errors import DataError, WorkerError
 from tfrl.envs.casting import Central
 from tfrl.envs.games import Game, Turn, open_game
+from tfrl.envs.isolated import Isolated
 from tfrl.envs.making import close_env, make_env, require_distinct
 from tfrl.envs.time_steps import InfoMetrics
 from tfrl.ops.weights import WeightVector, named_variables
@@ -41,6 +42,7 @@ class _Table:
     """One environment, and its episode in flight."""
 
     game: Game
+    own: Isolated  # The same game, with global generators of its own.
     seated: dict[Any, tuple[Role, Seats, int]] = dataclasses.field(default_factory=dict)
     waiting: list[Any] = dataclasses.field(default_factory=list)  # The agents that act next.
     parting: dict[Any, Any] = dataclasses.field(default_factory=dict)  # The critic's, as each left.
@@ -72,14 +74,16 @@ class TeamWorker:
         with contextlib.ExitStack() as self._cleanup:
             self.envs = []
             for i in range(spec.num_envs):
-                self.envs.append(make_env(spec.env, spec.context(index, i, launch)))
+                self.envs.append(make_env(spec.env, spec.context(index, i, launch), spec.seed))
                 self._cleanup.callback(close_env, self.envs[-1])
             require_distinct(self.envs)
-            self._tables = [_Table(open_game(env)) for env in self.envs]
+            self._tables = [_Table(game, Isolated(game)) for game in map(open_game, self.envs)]
             seed = spec.first_seed(launch)
-            first = [table.game.reset(seed + i)[0] for i, table in enumerate(self._tables)]
+            first = [table.own.reset(seed=seed + i)[0] for i, table in enumerate(self._tables)]
             is_central = CENTRAL_KEY in network.task.critic_spaces
-            self._central = Central(self._tables[0].game, spec.ignore_keys) if is_central else None
+            with self._tables[0].own.stream:
+                game = self._tables[0].game
+                self._central = Central(game, spec.ignore_keys) if is_central else None
             for i, turns in enumerate(first):
                 self._begin(i, turns)
             self._cleanup = self._cleanup.pop_all()
@@ -146,7 +150,7 @@ class TeamWorker:
             raise WorkerError("This worker is being stopped.")
         table, began = self._tables[i], time.perf_counter()
         self.calls, self._is_stepping = self.calls + 1, True
-        outcome: Any = table.game.reset() if table.is_over else table.game.step(actions)
+        outcome: Any = table.own.reset() if table.is_over else table.own.step(actions)
         self._is_stepping = False
         self._env_seconds += time.perf_counter() - began
         if table.is_over:
@@ -160,7 +164,7 @@ class TeamWorker:
             self._finish(table, info)
 
     def _begin(self, i: int, turns: Sequence[Turn]) -> None:
-        table = self._tables[i] = _Table(self._tables[i].game)
+        table = self._tables[i] = _Table(self._tables[i].game, self._tables[i].own)
         if self._past and self._random.random() < _AGAINST_THE_PAST:
             table.opponent = self.network.roles[0].agents[self._random.integers(2)]
             table.opponent_version = self._opponent_version
@@ -168,7 +172,10 @@ class TeamWorker:
 
     def _record(self, i: int, turns: Sequence[Turn]) -> None:
         table = self._tables[i]
-        central = {CENTRAL_KEY: self._central(table.game, turns)} if self._central else {}
+        central = {}
+        if self._central:
+            with table.own.stream:  # `state` and `observe` may draw noise.
+                central[CENTRAL_KEY] = self._central(table.game, turns)
         for agent in table.game.away:
             table.parting.setdefault(agent, central)
         for turn in sorted(turns, key=lambda turn: not turn.is_last):  # They free their seats.
@@ -225,7 +232,11 @@ class TeamWorker:
         random_state.set_state(self._random, state)
 
     def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
-        return [fn(env) for env in self.envs]
+        results = []
+        for table, env in zip(self._tables, self.envs, strict=True):
+            with table.own.stream:
+                results.append(fn(env))
+        return results
 
     def lend_env(self, fn: Callable[[Any], Any]) -> Any:
         """Cuts the first environment's episode short, uncounted, so that `fn` can play in it."""
@@ -235,7 +246,7 @@ class TeamWorker:
         self._record(0, [turn for turn in table.game.cut_short() if turn.agent in table.seated])
         result = fn(self.envs[0])
         # Or its episodes would follow `fn`'s seed.
-        self._begin(0, table.game.reset(int(self._random.integers(2**30)))[0])
+        self._begin(0, table.own.reset(seed=int(self._random.integers(2**30)))[0])
         return result
 
     def progress(self) -> int | None:

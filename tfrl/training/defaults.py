@@ -40,7 +40,7 @@ def choose(
     is_graph: bool,
     episode_lengths: Callable[[], list[int]],
 ) -> dict[str, Any]:
-    """`most_envs` is how many copies of the environment a worker can afford, if they are costly."""
+    """`most_envs` is 1 if no second copy of the environment can be made, and otherwise None."""
     chosen: dict[str, Any] = {}
     if isinstance(config, PolicyGradientSettings):
         chosen = _unset(config, _networks(config, task))
