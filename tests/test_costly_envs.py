@@ -206,7 +206,8 @@ def test_only_a_slow_id_gets_the_idle_cores_and_their_faults_are_named(monkeypat
 def test_a_long_iteration_shows_progress_and_ends_at_stop_seconds(tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "tfrl")
     monkeypatch.setattr(watch, "_EVERY_S", 0.2)
-    monkeypatch.setattr("._OVERTIME_S", 1)
+    monkeypatch.setattr("tfrl.training.ending.OVERTIME_S", 1)
+    monkeypatch.setattr("tfrl.training.run.OVERTIME_S", 1)
     config = tiny(env=Ten, env_config={"sleep": 0.01}, train_batch_size=100_000)  # 1,000 seconds.
     result = tfrl.train(config, run_dir=tmp_path, stop_seconds=2)
     assert (
@@ -217,7 +218,8 @@ def test_a_long_iteration_shows_progress_and_ends_at_stop_seconds(tmp_path, capl
 
 @pytest.mark.slow
 def test_an_endless_evaluation_ends_at_stop_seconds(monkeypatch):
-    monkeypatch.setattr("._OVERTIME_S", 1)
+    monkeypatch.setattr("tfrl.training.ending.OVERTIME_S", 1)
+    monkeypatch.setattr("tfrl.training.run.OVERTIME_S", 1)
     endless = {"evaluation_env_config": {"length": 10**9, "sleep": 0.1}, "evaluation_interval": 1}
     result = tfrl.train(tiny(env=Ten, **endless), stop_seconds=3)
     assert result["time_total_s"] >= 3 and "evaluation/episode_reward_mean" not in result

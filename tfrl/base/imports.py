@@ -28,7 +28,7 @@ class Imports:
 
     def adopt(self) -> None:
         sys.path[:] = dict.fromkeys([*self.paths, *sys.path])
-        sys.meta_path.insert(0, self)
+        sys.meta_path[:] = [self, *(x for x in sys.meta_path if not isinstance(x, Imports))]
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         """For Python's import system. Another machine may lack the file."""
