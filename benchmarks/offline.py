@@ -43,7 +43,7 @@ def report(**figures: Any) -> None:
 
 
 def score(policy: Any, **options: Any) -> float:
-    scores = tfrl.evaluate(policy, EPISODES, seed=EVALUATION_SEED, **options)
+    scores = tfrl.evaluate(policy, EPISODES, seed=EVALUATION_SEED, explore=False, **options)
     return round(scores["episode_reward_mean"], 1)
 
 

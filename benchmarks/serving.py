@@ -55,7 +55,9 @@ def time_policy(policy):
     """The seconds of each of 2,000 steps within an episode, and the actions a second in batches."""
     obs = np.zeros(2, np.float32)
     _, state = policy.act(obs)
-    single = timeit.repeat(lambda: policy.act(obs, state), number=1, repeat=2200)[200:]
+    single = timeit.repeat(lambda: policy.act(obs, state, explore=False), number=1, repeat=2200)[
+        200:
+    ]
     rng = np.random.default_rng(0)
     inputs = probes.first_step(policy.description, "serving_default", BATCH, rng)
     for _ in range(MODEL.memory):  # A full memory: zeros would be quicker to write as JSON.

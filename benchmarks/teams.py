@@ -87,7 +87,7 @@ def match(run, task, depth):
                     action = None
                     outcomes[reward] += agent == side
                 elif agent == side:
-                    action, state = policy.act(obs, state)
+                    action, state = policy.act(obs, state, explore=False)
                 else:
                     board = obs["observation"] @ [1, -1]
                     values = move_values(
@@ -104,7 +104,7 @@ def train(task, seed, run):
     if task.line:
         depths = {"random": 0, "searching": 9 if task.line == 3 else 2}
         return result | {"final": 0} | {k: match(run, task, x) for k, x in depths.items()}
-    scores = tfrl.evaluate(run, 300, seed=suite.EVALUATION_SEED)
+    scores = tfrl.evaluate(run, 300, seed=suite.EVALUATION_SEED, explore=False)
     each = [x for key, x in scores.items() if key.startswith("agent_reward_mean/")]
     return result | {"final": statistics.fmean(each)}
 

@@ -44,9 +44,9 @@ def test_the_reach_follows_the_episodes_and_the_horizon_adapts_unless_gamma_is_g
     assert exploring.entropy_coeff[-1][1] == 0.01 and not exploring.model.use_episode_step
 
 
-def test_episodes_are_not_probed_where_a_step_is_slow():
-    env = Toy({"length": 30})
-    assert probe.episode_lengths(env, 1.0) == [30] * 8 and probe.episode_lengths(env, 0.0) == []
+def test_episodes_are_probed_by_a_count_of_steps():
+    assert probe.episode_lengths(Toy({"length": 30})) == [30] * 8
+    assert probe.episode_lengths(Toy({"length": 999})) == [256] * 2
 
 
 def test_sizes_follow_the_spaces_and_the_cost():

@@ -20,6 +20,7 @@ from tfrl.datasets.fitting import warn_if_normalized
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, close_env, find_env, is_instance, make_env
 from tfrl.envs.playing import play_one
+from tfrl.envs.vetting import normalizing_wrapper
 from tfrl.envs.wrapping import bare, find_wrapped
 from tfrl.serving.loading import load_policies
 from tfrl.serving.policy import Policy, TrainedIn
@@ -133,6 +134,8 @@ def open_policy(
     env_config = drawing(bare(maker), env_config) if draws else env_config
     instance = make_env(maker, EnvContext(env_config))
     try:
+        if fault := normalizing_wrapper(instance):
+            _log.warning(fault)
         if is_game(instance) or isinstance(policy, TeamPolicy):
             _require_team(policy, instance, teams)
             return policy, instance

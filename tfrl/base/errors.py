@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tfrl.base import machine
+
 
 class Error(Exception):
     """The base class of the errors that tfrl raises."""
@@ -108,3 +110,4 @@ def require_keras() -> None:
             f"tfrl computes in float32, but Keras is set to {others.pop()}. Set `floatx` in "
             "~/.keras/keras.json, and `keras.config.set_dtype_policy`, to float32."
         )
+    machine.share_gpus()

@@ -213,9 +213,11 @@ class OnlineConfig(Config):
     max_worker_retries: Natural = 2
     """Training stops once every worker has failed this many retries in a row."""
     worker_timeout_s: Positive = 120.0
-    """A Ray worker is replaced if it completes no environment step for this many seconds."""
+    """A Ray worker is replaced if it completes no environment step for this many seconds. A process
+    of `num_env_processes` ends the run instead."""
     worker_start_timeout_s: Positive = 600.0
-    """The seconds that a Ray worker may take to get its CPUs, start and create its environments."""
+    """The seconds that a Ray worker or an environment process may take to start and create its
+    environments."""
     num_cpus_per_worker: Weight = 1.0
     """The number of CPUs that each worker reserves from Ray."""
     ray_address: str | None = None
@@ -303,4 +305,4 @@ class OnlineConfig(Config):
         return notes
 
 
-_RAY_ONLY = ("worker_timeout_s", "worker_start_timeout_s", "num_cpus_per_worker", "ray_address")
+_RAY_ONLY = ("num_cpus_per_worker", "ray_address")

@@ -8,6 +8,7 @@ import numpy as np
 
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.specs.description import Description, warn_if_far
+from tfrl.specs.masks import with_flat_mask
 
 Run = Callable[[str, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
@@ -70,8 +71,9 @@ class Policy:
           ConfigError: `target_return` is given, but this is not a Decision Transformer.
         """
         about, task = self.description, self.description.task
+        obs = with_flat_mask(obs) if about.role and about.role.mask_in_info else obs
         leaves = [leaf[None] for leaf in task.obs.flatten(obs)]
-        task.check(leaves)
+        task.check(leaves, may_wait=about.role is not None)
         inputs = {field.name: leaf for field, leaf in zip(task.obs.fields, leaves, strict=True)}
         inputs["is_first"] = np.array([state is None])
         inputs["state"] = self._state(state, prev_action)

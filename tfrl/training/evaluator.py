@@ -38,7 +38,7 @@ class Evaluator:
         """Makes an environment for each context: one is enough, if the simulator allows no more."""
         trained = [innermost(env) for env in self._plan.local_envs()]
         try:
-            first = make_env(maker, contexts[0])
+            first = make_env(maker, contexts[0], self._plan.config.seed)
         except Exception:
             if may_borrow and trained:
                 return
@@ -59,16 +59,20 @@ class Evaluator:
             self._open_more(maker, contexts, processes)
 
     def _open_more(self, maker: EnvMaker, contexts: Sequence[EnvContext], processes: int) -> None:
+        config = self._plan.config
         own, *others = np.array_split(range(len(contexts)), min(processes, len(contexts)))
         for share in others:
             make = functools.partial(
-                make_envs, maker, [contexts[i] for i in share], self._plan.config.imports
+                make_envs, maker, [contexts[i] for i in share], config.imports, config.seed
             )
-            self._processes.append(Process(make, len(share)))
+            timeouts = config.worker_timeout_s, config.worker_start_timeout_s
+            self._processes.append(Process(make, len(share), *timeouts))
             self._cleanup.callback(self._processes[-1].close)
         with contextlib.suppress(Exception):
             for i in own[1:]:
-                if innermost(env := make_env(maker, contexts[i])) is innermost(self._envs[0]):
+                if innermost(env := make_env(maker, contexts[i], config.seed)) is innermost(
+                    self._envs[0]
+                ):
                     break
                 self._keep(env)
 

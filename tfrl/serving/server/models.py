@@ -17,7 +17,7 @@ from tfrl.base import files
 from tfrl.base.errors import CheckpointError, DataError, Error
 from tfrl.serving import layout, probes, wire
 from tfrl.serving.saved_model import SavedModel
-from tfrl.specs.task import Task
+from tfrl.specs.description import Description
 
 MAX_ROWS = 16_384
 _log = logging.getLogger("tfrl")
@@ -32,8 +32,8 @@ class Refusal(Exception):
 class Signature:
     """One signature of one version. It stays usable if that version is unloaded meanwhile."""
 
-    def __init__(self, model: SavedModel, task: Task, version: int, name: str) -> None:
-        self.version, self.name, self._model, self._task = version, name, model, task
+    def __init__(self, model: SavedModel, about: Description, version: int, name: str) -> None:
+        self.version, self.name, self._model, self._about = version, name, model, about
         infos = model.signatures[name].inputs
         self.dtypes = {key: wire.DTYPES[info.dtype] for key, info in infos.items()}
         self.required = self.dtypes.keys() - set(model.signatures[name].defaults)
@@ -76,7 +76,7 @@ class Signature:
 
     def _require_values(self, inputs: Mapping[str, np.ndarray]) -> None:
         """The graph would answer whatever they are. A first step's past may be anything."""
-        task = self._task
+        task = self._about.task
         applied = {f"prev_{field.name}": field for field in task.action.fields}
         fields = {field.name: field for field in task.obs.fields} | applied
         for name, array in inputs.items():
@@ -88,7 +88,8 @@ class Signature:
                 space = fields[name].space
                 raise Refusal(f"`{name}` holds {array[bad][0]}, which is outside {space}.")
         try:
-            task.check([inputs[field.name] for field in task.obs.fields])  # For the action mask.
+            obs = [inputs[field.name] for field in task.obs.fields]
+            task.check(obs, may_wait=self._about.role is not None)  # For the action mask.
         except DataError as error:
             raise Refusal(str(error)) from None
 
@@ -139,7 +140,7 @@ class Models:
                 definitions = get_model_metadata_pb2.SignatureDefMap(signature_def=model.signatures)
                 metadata.metadata["signature_def"].Pack(definitions)
                 signatures = {
-                    name: Signature(model, about.task, number, name) for name in model.signatures
+                    name: Signature(model, about, number, name) for name in model.signatures
                 }
         except Error as error:  # Perhaps still being copied: it is tried again when it changes.
             _log.warning("Version %d is not served. %s", number, error)
