@@ -96,7 +96,7 @@ def find_env(env: Any, *, trusted: bool = True) -> EnvMaker:
         suites.register(name)
     if spec := _spec(name):
         return FromSpec(spec, names_module=bool(colon))
-    if maker := old_gym.find_registered(name):
+    if maker := old_gym.find_registered(name) or suites.find_game(name):
         return maker
     if games.KNOWN_MODULES.fullmatch(env):
         suites.require_games(env)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.base import machine, random_state
+from tfrl.base import machine, random_state, reaper
 from tfrl.base.errors import ConfigError
 from tfrl.base.global_random import Stream
 from tfrl.configs.common import Config, OnlineConfig
@@ -21,6 +21,7 @@ from tfrl.envs import probe
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, FromSpec, StartingWith, close_env, make_env
 from tfrl.envs.vector import FirstOfVector
+from tfrl.envs.vetting import wrapper_fault
 from tfrl.envs.wrapping import Wrapped, atari, shows_atari_screen
 from tfrl.specs.task import Task
 from tfrl.training import team_setup
@@ -42,7 +43,8 @@ class FirstEnv:
         self._maker = StartingWith(self._env, config.env)
         cleanup.callback(self._close)
         self.game = open_game(self._env) if is_game(self._env) else None
-        with Stream(0):  # This plays the game.
+        with Stream(0), reaper.watching_children():  # These may play in it.
+            self.wrapper_fault = wrapper_fault(self._env)
             self.team = team_setup.find_team(config, self.game) if self.game else {}
         if self.team:  # Defaults follow the policy with the most to read.
             self.task = max(self.team.values(), key=lambda task: task.full.obs.width)
