@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfrl.base.errors import ConfigError, DataError
+from tfrl.base.errors import ConfigError, DataError, suggest
+from tfrl.specs.names import Category, named, names_of
 
 MAX_NUMBERS = 1 << 25  # In one observation or action, with discrete values one-hot.
 MAX_FIELDS = 10_000
@@ -74,12 +75,27 @@ class Field:
         """The value that index 0 stands for; zero where the field is not discrete."""
         return np.broadcast_to(getattr(self.space, "start", 0), self.shape).astype(np.int64)
 
+    @property
+    def categories(self) -> list[str]:
+        """The text that each value stands for, if the field was text in a log."""
+        return names_of(self.space) if isinstance(self.space, spaces.Discrete) else []
+
+    def index(self, category: str) -> int:
+        if category not in self.categories:
+            raise DataError(
+                f"{self.label} is {category!r}, which is none of the categories that were learned. "
+                f"{suggest(category, self.categories)}"
+            )
+        return self.categories.index(category) + int(self.starts)
+
     def cast(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """`value` as an array of this field's type, or a `DataError` that says why not."""
         try:
             array = np.asarray(value)
         except ValueError:  # Ragged.
             array = np.asarray(None)
+        if array.dtype.kind == "U" and self.categories:
+            array = np.reshape([self.index(text) for text in array.ravel().tolist()], array.shape)
         if array.dtype.kind not in "biuf":
             raise DataError(f"{self.label} must be numbers, but is {reprlib.repr(value)}.")
         if array.shape != batch + self.shape:
@@ -132,7 +148,7 @@ class Layout:
     """The fields of a space, in an order that does not depend on how a Dict was written."""
 
     def __init__(self, space: spaces.Space, root: str) -> None:
-        self.space, self.root = space, root
+        self.space, self.root, self.names = space, root, names_of(space)
         self.fields: list[Field] = []
         taken: set[str] = set()
         for path, leaf in _leaves(space, root, ()):
@@ -163,7 +179,40 @@ class Layout:
 
     def flatten(self, value: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """One array for each field. `batch` is the leading shape that every array has."""
+        value = self._regroup(value, batch) if self.names else value
         return [field.cast(self.pick(value, field.path), batch) for field in self.fields]
+
+    @functools.cached_property
+    def in_order(self) -> list[Field]:
+        """The fields as a log's columns had them."""
+        if not (self.names and self.fields[0].path):
+            return self.fields
+        return sorted(self.fields, key=lambda field: self.names.index(field.path[0]))
+
+    def _regroup(self, value: Any, batch: tuple[int, ...]) -> Any:
+        """A space from a log takes its columns by name, or as a vector in their order."""
+        if hasattr(value, "keys") and any(isinstance(key, str) for key in value.keys()):  # noqa: SIM118
+            value = dict(value)  # It may be a row of a data frame.
+            return self.to_vector(value, batch) if self.space.shape else value
+        sizes = [field.size for field in self.fields]
+        if not isinstance(self.space, spaces.Dict) or isinstance(value, Mapping):
+            return value
+        if (vector := np.asarray(value, object)).shape != (*batch, sum(sizes)):
+            raise DataError(
+                f"{self.root} must be a dict with the keys {self.names}, or {sum(sizes)} values in "
+                f"that order, not {reprlib.repr(value)}."
+            )
+        order = self.in_order
+        pieces = np.split(vector, np.cumsum([field.size for field in order])[:-1], -1)
+        parts = {f: x.reshape(batch + f.shape).tolist() for f, x in zip(order, pieces, strict=True)}
+        return self.nest([parts[field] for field in self.fields])
+
+    def to_vector(self, parts: Mapping[Any, Any], batch: tuple[int, ...] = ()) -> np.ndarray:
+        """Named parts side by side, in the order of the log's columns."""
+        if missing := [name for name in self.names if name not in parts]:
+            raise DataError(f"{self.root} lacks the key {missing[0]!r}; it has {list(parts)}.")
+        columns = [np.reshape(parts[name], (*batch, -1)) for name in dict.fromkeys(self.names)]
+        return np.concatenate(columns, -1)
 
     def nest(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `flatten`, for leaves of any kind."""
@@ -172,7 +221,12 @@ class Layout:
     def member(self, leaves: Sequence[np.ndarray]) -> Any:
         """One action, as an environment expects it."""
         pairs = zip(self.fields, leaves, strict=True)
-        return self.nest([field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs])
+        parts = [field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs]
+        for i, field in enumerate(self.fields):
+            if field.categories:
+                parts[i] = Category(parts[i])
+                parts[i].name = field.categories[parts[i] - int(field.starts)]
+        return self.nest(parts)
 
     def members(self, leaves: Sequence[np.ndarray]) -> list[Any]:
         """`[N, ...]` fields of actions, as N that an environment expects."""
@@ -242,7 +296,11 @@ def _nest(space: spaces.Space, leaves: Iterator[Any]) -> Any:
 
 
 def to_json(space: Any) -> dict[str, Any]:
-    """A space as strict JSON values. Equal spaces give equal values."""
+    """A space as strict JSON values. Equal spaces with the same names give equal values."""
+    return _to_json(space) | ({"names": names_of(space)} if names_of(space) else {})
+
+
+def _to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": [[key, to_json(space[key])] for key in _keys(space)]}
     if isinstance(space, spaces.Tuple):
@@ -281,6 +339,20 @@ def _stated_size(value: Mapping[str, Any]) -> int:
 
 
 def _from_json(value: Mapping[str, Any]) -> spaces.Space:
+    space: Any = _unnamed(value)
+    if not (names := value.get("names")):
+        return space
+    if isinstance(space, spaces.Dict):
+        fits = len(names) == len(space) and set(names) == set(space)
+    else:
+        count = space.n if isinstance(space, spaces.Discrete) else math.prod(space.shape)
+        fits = len(names) == count and all(isinstance(name, str) for name in names)
+    if not fits:
+        raise ValueError(f"the names {reprlib.repr(names)} are not those of {space}")
+    return named(space, names)
+
+
+def _unnamed(value: Mapping[str, Any]) -> spaces.Space:
     match value["type"]:
         case "Dict":
             return spaces.Dict([(key, _from_json(part)) for key, part in value["spaces"]])
