@@ -103,6 +103,23 @@ def test_an_evaluation_explores_and_plays_elsewhere_if_asked():
     assert scores["env_runners"]["episode_return_max"] == 40
 
 
+def test_an_evaluation_is_greedy_however_the_run_acts(monkeypatch):
+    actions = set()
+    monkeypatch.setattr(Toy, "reward", lambda self, action: actions.add(int(action)) or 0.0)
+    with build() as algo:
+        algo.tfrl.set_acts("sampled")
+        actions.clear()
+        algo.evaluate()
+    assert len(actions) == 1
+
+
+def test_restored_q_values_keep_the_unit_that_they_were_trained_in(tmp_path):
+    dqn = rllib.get_agent_class("DQN")
+    with dqn(TINY | {"rescale_values": False}, Toy) as old, dqn(TINY, Toy) as new:
+        new.restore(old.save(tmp_path))
+        assert not new.tfrl.config.rescale_values
+
+
 def test_restored_weights_keep_the_activation_that_they_were_trained_with(tmp_path):
     with build() as old, build(model={"fcnet_hiddens": [4], "fcnet_activation": None}) as new:
         new.restore(old.save(tmp_path))

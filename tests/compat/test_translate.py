@@ -84,6 +84,13 @@ def test_rllibs_defaults_are_stated_and_not_left_to_tfrls(algo, expected):
     assert {"hidden", "head_hidden", "activation"} <= values["model"].keys()
 
 
+def test_a_new_run_gets_none_of_the_ways_that_are_kept_for_stored_runs():
+    assert settings("IMPALA").weighted_baseline
+    assert settings("DQN").rescale_values and settings("APEX").rescale_values
+    assert settings().model.image_encoder == "auto"
+    assert not settings("DQN").checkpoint_replay  # As `store_buffer_in_checkpoints` is.
+
+
 @pytest.mark.parametrize(
     ("model", "activation"),
     [

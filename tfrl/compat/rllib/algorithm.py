@@ -158,9 +158,8 @@ class Algorithm:
         """Plays `evaluation_duration` episodes now, as `evaluation_config` says."""
         settings = self._settings
         env_config = settings.env_config | getattr(settings, "evaluation_env_config", {})
-        options = self._translation.evaluation | {
-            "max_steps": getattr(settings, "evaluation_max_steps", 10_000)
-        }
+        max_steps = getattr(settings, "evaluation_max_steps", 10_000)
+        options = {"explore": False, "max_steps": max_steps} | self._translation.evaluation
         play = functools.partial(
             tfrl.evaluate, self.tfrl.policy, settings.evaluation_episodes, **options
         )

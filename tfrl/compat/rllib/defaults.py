@@ -9,8 +9,7 @@ from tfrl.configs import plain
 
 def implied(algo: str) -> dict[str, Any]:
     fields = plain.CONFIGS[algo].model_fields
-    own = {name: value for name, value in keys.IMPLIED[algo].items() if name in fields}
-    return plain.CONFIGS[algo].if_absent | own  # RLlib has none of tfrl's later ways.
+    return {name: value for name, value in keys.IMPLIED[algo].items() if name in fields}
 
 
 def of(algo: str) -> dict[str, Any]:

@@ -244,11 +244,18 @@ _IMPLIED: dict[str, Any] = {
     "metrics_window": 100,
     "evaluation_episodes": 10,
     "num_cpus_per_worker": 1,
+    "num_env_processes": 1,  # `foreach_env` reaches the environments themselves.
     "sample_async": False,
+    "separate_critic": False,
+    "critic_width": None,
+    "join_fragments": False,
+    "lr_kl_target": None,
+    "adaptive_horizon": False,
     "entropy_coeff": 0.0,
     "vf_loss_coeff": 1.0,
     "double_q": True,
     "dueling": True,
+    "tau": None,
     "hold_noise": False,
     "prioritized_replay": True,
     "priority_alpha": 0.6,
@@ -266,7 +273,7 @@ IMPLIED: dict[str, dict[str, Any]] = dict.fromkeys(DEFAULTS, _IMPLIED) | {
         "epsilon_alpha": 7.0,
         "num_replay_buffer_shards": 1,
     },
-    "sac": _IMPLIED | {"prioritized_replay": False, "critic_warmup": 0},
+    "sac": _IMPLIED | {"tau": 5e-3, "prioritized_replay": False, "critic_warmup": 0},
     "dt": _IMPLIED
     | dict.fromkeys(("embed_pdrop", "resid_pdrop", "attn_pdrop"), 0.1)
     | {
