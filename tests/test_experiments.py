@@ -1,3 +1,4 @@
+import functools
 import json
 import signal
 from pathlib import Path
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 import tfrl
-from tests.helpers import ROOT, cli, python, start, tiny
+from tests.helpers import ROOT, Toy, cli, python, start, tiny
 from tfrl.analysis import comparison, curves, symptoms
 from tfrl.analysis.diagnosis import diagnose
 from tfrl.analysis.progress import progress_of
@@ -31,12 +32,28 @@ def test_groups_have_the_mean_and_the_interval_of_their_seeds(tmp_path):
         for seed, score in enumerate(each):
             results = [{"episode_reward_mean": x} for x in (-99, float(score))]
             write_run(tmp_path / name / str(seed), results, seed=seed, lr=0.1 if name == "a" else 1)
-    a, b, single = comparison.compare([tmp_path / name for name in scores])
+    a, b, single = comparison.compare([tmp_path / name for name in scores]).groups
     assert (Path(a.name).name, a.runs, a.settings, a.steps) == ("a", 40, {"lr": 0.1}, 2000)
     margin = 1.96 * scores["a"].std() / 40**0.5
     assert [a.low, a.high] == pytest.approx(scores["a"].mean() + np.array([-margin, margin]), 0.005)
     assert (b.mean, b.low, b.high, single.low) == (2, 1, 3, None)
-    assert [group.runs for group in comparison.compare([tmp_path])] == [40, 3]
+    assert [group.runs for group in comparison.compare([tmp_path]).groups] == [40, 3]
+
+
+def test_stored_policies_are_compared_and_unfinished_runs_and_missing_seeds_are_named(tmp_path):
+    ended = {"episode_reward_mean": 9, "final/episode_reward_mean": 2}
+    going = {"episode_reward_mean": 7}
+    runs = {"a/seed-1": [going, going, ended], "a/seed-2": [ended, going], "b": [going] * 3}
+    for name, results in runs.items():
+        path = write_run(tmp_path / name, results, seed=name)
+        (path / "limits.yaml").write_text("stop_steps: 3000")
+    (tmp_path / "a" / SEEDS).write_text("seeds: [1, 2, 3]")
+    found = comparison.compare([tmp_path / "a"])
+    assert (found.metric, found.groups[0].scores) == ("final/episode_reward_mean", [2])
+    assert [Path(x).name for x in found.unfinished + found.missing] == ["seed-2", "seed-3"]
+    shown = cli("compare a b", tmp_path).stdout  # `b` ended without a final score.
+    assert "7 to 9" in shown and "last returns in training" in shown
+    assert "stopped early: a/seed-2\n" in shown and "not started: a/seed-3\n" in shown
 
 
 def test_three_seeds_of_one_config_are_told_apart_one_time_in_twenty_at_most():
@@ -53,6 +70,12 @@ def test_three_seeds_of_one_config_are_told_apart_one_time_in_twenty_at_most():
         ("num_epochs=int:1:2.5", "int:LOW:HIGH"),
         ("gama=linear:0.5:1", "Did you mean 'gamma'"),
         ("gamma=linear:0.5:2", "`gamma` is 2"),
+        ("num_epochs=linear:1:10", "use int:LOW:HIGH"),
+        ("model.hidden=choice:64,64", "give each once"),
+        ("train_batch_size=log:256:4096", "use int:LOW:HIGH"),
+        ("entropy_coeff=choice:0,01,0,1", "as in 0.01"),
+        ("entropy_coeff=choice:0,05", "as in 0.01"),
+        ("env_config.size=choice:1,000,2,500", "and 1000"),
         ("seed=int:1:5", "is not searched"),
     ],
 )
@@ -96,6 +119,64 @@ def test_a_search_prunes_passes_over_crashes_resumes_and_ranks_by_fresh_seeds(tm
     assert not {x["seed"] for _, x in jobs[:20]} & {x["seed"] for _, x in jobs[20:]}
     (best, scores), _, (lucky, _) = found.ranking()
     assert lucky.name == "trial-000" and min(scores) > -0.3 and 5e-4 < best.drawn["lr"] < 2e-3
+    joint = pytest.importorskip("optuna").search_space.intersection_search_space
+    assert list(joint(found._study.trials)) == list(joint(first._study.trials)) == ["lr"]
+
+
+def test_a_search_fails_if_all_that_it_drew_failed_and_says_why(tmp_path):
+    record = {"settings": {}, "space": {"minibatch_size": "int:5000:6000"}, "limits": {}}
+    found = search.Search(tmp_path, record | {"count": 3, "seed": 0}, print)
+    found.hear(name := found.ask()[0], {"stage": 5, "score": 1})
+    found.end(name, False)
+    while not found.is_finished():
+        name, job = found.ask()
+        search._train(job, functools.partial(found.hear, name))
+        found.end(name, False)
+    with pytest.raises(tfrl.Error, match=r"Every trial .* `minibatch_size`"):
+        found.run()
+
+
+def test_a_trial_ends_with_the_score_of_its_stored_policy(monkeypatch):
+    def train(config, callback, **options):
+        for steps in 4, 10:
+            result = {"timesteps_total": steps, "time_total_s": 0, "episode_reward_mean": 9}
+            callback(result)
+        return result | {"final": 2}
+
+    monkeypatch.setattr(search.run, "train", train)
+    job, reports = {"settings": {}, "run_dir": "", "limits": {"stop_steps": 10}}, []
+    search._train(job | {"score": "final"}, reports.append)
+    assert [(x["stage"], x["score"]) for x in reports] == [(2, 9), (5, 2)]
+
+
+PRUNING = """
+import pathlib, time
+from tfrl.actors import trials
+
+def work(job, report):
+    try:
+        report({"stage": 1})
+        pathlib.Path("went on").touch()
+    finally:
+        time.sleep(job["seconds"])  # Tune itself waits for two.
+        pathlib.Path(f"unwound {job['seconds']}").touch()
+
+class Source:
+    left = [1, 3]
+    def ask(self): return str(self.left[-1]), {"seconds": self.left.pop()}
+    def is_finished(self): return not self.left
+    def hear(self, name, report): return True
+    def end(self, name, has_crashed): print(name, has_crashed)
+
+trials.run(work, Source(), [1], None)
+"""
+
+
+@pytest.mark.slow
+def test_pruned_trials_unwind_at_their_own_pace(tmp_path):
+    done = python("-c", PRUNING, cwd=tmp_path, env={"TFRL_CORES": "1"})
+    assert done.stdout == "3 False\n1 False\n", done.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"unwound 1", "unwound 3"}
 
 
 def test_a_search_that_starts_over_resumes_no_earlier_trial(tmp_path, monkeypatch):
@@ -186,6 +267,20 @@ def test_a_symptom_is_found_only_where_it_is(check, settings, faulty, tmp_path):
         (run,) = curves.read_runs([write_run(tmp_path / name, results)])
         finding = check(run, tfrl.PPOConfig(**settings), progress_of(run))
         assert (finding and finding.code) == (check.__name__ if name == "faulty" else None)
+
+
+def test_a_policy_that_was_not_played_is_not_called_sound(tmp_path):
+    write_run(tmp_path / "run", [{"episode_reward_mean": 1}])
+    assert [finding.code for finding in diagnose(tmp_path / "run")] == ["not_played"]
+
+
+def test_a_policy_is_diagnosed_in_the_environment_that_is_given(tmp_path, monkeypatch):
+    monkeypatch.setattr("tfrl.analysis.diagnosis._SECONDS", 0.1)
+    tfrl.train(tiny("a2c", env=lambda _: Toy(), compile=False), run_dir=tmp_path, stop_steps=1)
+    assert [finding.code for finding in diagnose(tmp_path)] == ["not_played"]
+    assert diagnose(tmp_path, env="tests.helpers:Toy") == []
+    with pytest.raises(tfrl.ConfigError, match="CartPole"):
+        diagnose(tmp_path, env="CartPole-v1")
 
 
 @pytest.mark.thorough

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 import statistics
 from collections.abc import Sequence
@@ -13,8 +14,11 @@ import numpy as np
 from tfrl.analysis import curves
 from tfrl.base.errors import ConfigError, suggest
 from tfrl.configs import text
-from tfrl.storage.run_directory import LIMITS
+from tfrl.storage.run_directory import METRICS, SEEDS
+from tfrl.training.final_score import MEAN as FINAL_SCORE
+from tfrl.training.run import stored_limits
 
+TRAINING_SCORE = "episode_reward_mean"
 _DRAWS = 20_000
 _log = logging.getLogger("tfrl")
 
@@ -32,26 +36,80 @@ class Group:
     settings: dict[str, Any]  # Those that differ between the groups.
 
 
-def compare(paths: Sequence[str | Path], metric: str = "episode_reward_mean") -> list[Group]:
-    """The highest first. A run's score is its last value of `metric`.
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    metric: str
+    groups: list[Group]  # The highest first.
+    unfinished: list[str]  # Runs that have reached none of their limits.
+    missing: list[str]  # Seeds that were asked for, and have no results.
+
+
+def compare(paths: Sequence[str | Path], metric: str | None = None) -> Comparison:
+    """A run's score is its last value of `metric`, by default the score of its final policy.
 
     Runs go together if they differ only in their seed, and were not in different `paths` that
     each hold several.
     """
+    groups = _groups(paths)
+    every = [run for runs in groups for run in runs]
+    metric = metric or _default_metric(groups)
+    if not any(_last(run, metric) is not None for run in every):
+        known = {key for run in every for result in run.results for key in result}
+        raise ConfigError(f"No run has a value of {metric!r}. {suggest(metric, known - {metric})}")
+    for run in (run for run in every if _last(run, metric) is None):
+        _log.warning("%s has no %s, and is left out.", run.path, metric)
+    scored = [[run for run in runs if _last(run, metric) is not None] for runs in groups]
+    unfinished = [str(run.path) for run in every if _is_unfinished(run)]
+    return Comparison(
+        metric, _ranked(list(filter(None, scored)), metric), unfinished, _missing(every)
+    )
+
+
+def _groups(paths: Sequence[str | Path]) -> list[list[curves.Run]]:
     parts: dict[Any, list[curves.Run]] = {}
-    seen, known = set(), set[str]()
+    seen = set()
     for path in (path for path in paths if not str(path).endswith((".log", ".yaml"))):  # From a *.
         for run in curves.read_runs([path]):
-            known.update(*run.results)
-            if not len(run.series("timesteps_total", metric)[1]):
-                _log.warning("%s has no %s, and is left out.", run.path, metric)
-            elif run.path.resolve() not in seen:
+            if run.path.resolve() not in seen:
                 seen.add(run.path.resolve())
-                is_itself = Path(path).expanduser() in (run.path, run.path / curves.METRICS)
-                parts.setdefault(_limits(run) if is_itself else (path,), []).append(run)
-    if not parts:
-        raise ConfigError(f"No run has a value of {metric!r}. {suggest(metric, known - {metric})}")
-    groups = [runs for part in parts.values() for runs in curves.group(part).values()]
+                is_itself = Path(path).expanduser() in (run.path, run.path / METRICS)
+                parts.setdefault(
+                    repr(stored_limits(run.path)) if is_itself else (path,), []
+                ).append(run)
+    return [runs for part in parts.values() for runs in curves.group(part).values()]
+
+
+def _default_metric(groups: Sequence[Sequence[curves.Run]]) -> str:
+    """The two kinds of return are never mixed, and no group or finished run is dropped for one."""
+    finished = [[run for run in runs if not _is_unfinished(run)] for runs in groups]
+    have_it = [x and all(_last(run, FINAL_SCORE) is not None for run in x) for x in finished]
+    return FINAL_SCORE if all(have_it) else TRAINING_SCORE
+
+
+def _last(run: curves.Run, key: str) -> float | None:
+    if key.startswith("final/"):  # An earlier one is of weights that training has since changed.
+        run = dataclasses.replace(run, results=run.results[-1:])
+    values = run.series("timesteps_total", key)[1]
+    return float(values[-1]) if len(values) else None
+
+
+def _is_unfinished(run: curves.Run) -> bool:
+    limits = stored_limits(run.path)
+    if not limits.given() or _last(run, FINAL_SCORE) is not None:
+        return not run.results
+    keys = TRAINING_SCORE, "timesteps_total", "time_total_s", *(limits.stop_at or ())
+    last = {key: -math.inf if (x := _last(run, key)) is None else x for key in keys}
+    is_solved = limits.stop_return is not None and last[TRAINING_SCORE] >= limits.stop_return
+    return not (is_solved or limits.ran_out(last))
+
+
+def _missing(runs: Sequence[curves.Run]) -> list[str]:
+    records = [x for x in dict.fromkeys(run.path.parent / SEEDS for run in runs) if x.exists()]
+    asked = [x.with_name(f"seed-{seed}") for x in records for seed in text.read(x).get("seeds", ())]
+    return [str(path) for path in asked if not (path / METRICS).exists()]
+
+
+def _ranked(groups: Sequence[Sequence[curves.Run]], metric: str) -> list[Group]:
     keys = dict.fromkeys(key for runs in groups for key in runs[0].settings if key != "seed")
     # A setting that only some algorithm or model has follows from that choice.
     kinds = {(x[0].settings.get("algo"), x[0].settings.get("model.name")) for x in groups}
@@ -77,15 +135,9 @@ def compare(paths: Sequence[str | Path], metric: str = "episode_reward_mean") ->
     return sorted(found, key=lambda group: -group.mean)
 
 
-def _limits(run: curves.Run) -> str:
-    return repr(text.read(path)) if (path := run.path / LIMITS).exists() else ""
-
-
 def _group(name: str, runs: Sequence[curves.Run], metric: str, keys: Sequence[str]) -> Group:
     def last(key: str) -> list[float]:
-        return [
-            float(x[-1]) if len(x := run.series("timesteps_total", key)[1]) else 0.0 for run in runs
-        ]
+        return [_last(run, key) or 0.0 for run in runs]
 
     steps, seeds = last("timesteps_total"), [run.settings.get("seed", run.path) for run in runs]
     if min(steps) < 0.5 * max(steps):

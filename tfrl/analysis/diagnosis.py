@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,18 @@ from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.storage.run_directory import CONFIG
 
+NOT_PLAYED = "not_played"
 _STEPS, _SECONDS, _LONGEST = 8000, 20.0, 1000  # Of each way of playing, and of an episode.
 _LEAST_STEPS, _MOST_NUMBERS = 500, 256  # For predicting what follows.
 _RANDOM = 0.25  # The share of random actions then, or the observation would give the action away.
 _log = logging.getLogger("tfrl")
 
 
-def diagnose(run_dir: str | Path) -> list[Finding]:
-    """The gravest first. It imports the run's environment and classes, as `evaluate` does."""
+def diagnose(run_dir: str | Path, **where: Any) -> list[Finding]:
+    """The gravest first. It imports the run's environment and classes, as `evaluate` does.
+
+    `where` may hold `env`, `env_config` and `wrappers`, as for `evaluate`.
+    """
     runs = curves.read_runs([run_dir])
     if len(runs) > 1:
         raise ConfigError(f"{run_dir} holds {len(runs)} runs. Name one, such as {runs[0].path}.")
@@ -36,11 +40,20 @@ def diagnose(run_dir: str | Path) -> list[Finding]:
         raise DataError(f"{run.path} has no results yet.")
     config: Any = plain.from_plain(text.read(run.path / CONFIG))
     progress, played, is_constant, continuous = progress_of(run), list[Any](), False, 0
+    unplayed = None
     try:
-        continuous = sum(field.size for field in checkpoint.read(run.path).task.continuous)
-        played, is_constant = _from_playing(run.path, config, progress)
+        saved = checkpoint.read(run.path)
+        continuous = sum(field.size for field in saved.task.continuous)
+        if saved.team:
+            raise ConfigError("Only a single agent can be played here, and this run has several.")
+        played, is_constant = _from_playing(run.path, where, config, progress)
     except (ConfigError, CheckpointError) as error:
-        _log.warning("Only the metrics are read, since the policy cannot be played: %s", error)
+        if any(value is not None for value in where.values()):
+            raise
+        evidence = (
+            "The policy was not played, so its actions and its need of a memory are unchecked."
+        )
+        unplayed = Finding(NOT_PLAYED, evidence, str(error))
     facts = run, config, progress
     found = [
         symptoms.no_reward(*facts),
@@ -50,13 +63,18 @@ def diagnose(run_dir: str | Path) -> list[Finding]:
         symptoms.entropy_collapsed(*facts, continuous, is_constant),
         symptoms.value_explains_nothing(*facts),
         symptoms.slow_environment(*facts),
+        unplayed,
     ]
     return [finding for finding in found if finding]
 
 
-def _from_playing(path: Path, config: Any, progress: Progress) -> tuple[list[Any], bool]:
+def _from_playing(
+    path: Path, where: Mapping[str, Any], config: Any, progress: Progress
+) -> tuple[list[Any], bool]:
     """Findings, and whether the policy has one action for everything that it sees."""
-    policy, env = open_policy(path, None, None)
+    policy, env = open_policy(
+        path, where.get("env"), where.get("env_config"), where.get("wrappers")
+    )
     task = policy.description.task
     try:
         is_small = task.obs.width <= _MOST_NUMBERS

@@ -73,10 +73,15 @@ def run_binary(
     app.run(guarded, flags_parser=parse)
 
 
-def define_play_flags() -> None:
-    """For binaries that play episodes; `play_options` reads them."""
+def define_env_flags() -> None:
+    """For binaries that make a policy's environment; `env_options` reads them."""
     flags.DEFINE_string("env", None, "The environment. By default, the one used in training.")
     define_set_flag("Changes the environment, as env_config.key=value or wrappers=[...].")
+
+
+def define_play_flags() -> None:
+    """For binaries that play episodes; `play_options` reads them."""
+    define_env_flags()
     flags.DEFINE_integer("seed", None, "The random seed, for reproducible episodes.")
     flags.DEFINE_bool(
         "explore",
@@ -87,8 +92,8 @@ def define_play_flags() -> None:
 
 
 def play_options() -> dict[str, Any]:
-    options = {name: FLAGS[name].value for name in ("env", "seed", "explore", "target_return")}
-    return options | _env_settings_from_flags()
+    options = {name: FLAGS[name].value for name in ("seed", "explore", "target_return")}
+    return options | env_options()
 
 
 def define_set_flag(summary: str) -> None:
@@ -111,7 +116,7 @@ def with_set_flags(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _env_settings_from_flags() -> dict[str, Any]:
+def env_options() -> dict[str, Any]:
     """For binaries that only play: the environment's settings are all that --set can reach."""
     values = with_set_flags({})
     env_config = values.pop("env_config", None)
@@ -119,7 +124,7 @@ def _env_settings_from_flags() -> dict[str, Any]:
     if values or not isinstance(env_config, dict | None):
         key = next(iter(values), "env_config")
         raise ConfigError(f"Here --set takes only env_config.key=value and wrappers, not `{key}`.")
-    return {"env_config": env_config, "wrappers": wrappers}
+    return {"env": FLAGS.env, "env_config": env_config, "wrappers": wrappers}
 
 
 def printable(value: object) -> str:

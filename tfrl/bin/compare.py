@@ -31,7 +31,9 @@ _FIRST = "algo", "env", "model.name"
 
 def define_flags() -> None:
     flags.DEFINE_string(
-        "metric", "episode_reward_mean", "The metric to compare, at its last value."
+        "metric",
+        comparison.TRAINING_SCORE,
+        "The metric to compare, at its last value. If it is not given, final scores take its place.",
     )
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
 
@@ -39,13 +41,14 @@ def define_flags() -> None:
 def main(paths: list[str]) -> None:
     if not paths:
         raise ConfigError("Name the runs to compare, as in `tfrl compare runs/a runs/b`.")
-    groups = comparison.compare(paths, FLAGS.metric)
+    compared = comparison.compare(paths, FLAGS.metric if FLAGS["metric"].present else None)
+    groups = compared.groups
     pairs = list(itertools.combinations(groups, 2))
     pairs = pairs if len(groups) <= _ALL_PAIRS else pairs[: len(groups) - 1]
     alike = [(a, b) for a, b in pairs if not comparison.differ(a.scores, b.scores)]
     if FLAGS.json:
-        found = {"groups": list(map(dataclasses.asdict, groups))}
-        found["not_told_apart"] = [[a.name, b.name] for a, b in alike]  # type: ignore[misc]
+        found = dataclasses.asdict(compared)
+        found["not_told_apart"] = [[a.name, b.name] for a, b in alike]
         # A setting may be infinite, which JSON cannot say.
         print(json.dumps(json.loads(json.dumps(found, default=str), parse_constant=str)))
         return
@@ -59,6 +62,8 @@ def main(paths: list[str]) -> None:
         table.add_row(*(Text(common.printable(cell)) for cell in (*cells, _shown(x.settings))))
     console = Console()
     console.print(table) if console.is_terminal else Console(width=200).print(table)
+    for note in _notes(compared):
+        print(common.printable(note))
     if any(1 < x.runs < 5 for x in groups):
         print("With fewer than five runs, an interval is too narrow.")
     for a, b in alike:
@@ -69,6 +74,22 @@ def main(paths: list[str]) -> None:
         )
         names = common.printable(f"{a.name} and {b.name}")
         print(f"These seeds cannot tell {names} apart: {why}. Add seeds.")
+
+
+def _notes(compared: comparison.Comparison) -> list[str]:
+    notes = []
+    if not FLAGS["metric"].present and compared.metric != comparison.FINAL_SCORE:
+        notes.append(
+            "Not every run has a final score, so these are the last returns in training. For a "
+            "stored policy's own, use `tfrl evaluate`."
+        )
+    if compared.unfinished:
+        notes.append(
+            f"Unfinished runs, still training or stopped early: {', '.join(compared.unfinished)}"
+        )
+    if compared.missing:
+        notes.append(f"Missing seeds, failed or not started: {', '.join(compared.missing)}")
+    return notes
 
 
 def _shown(settings: dict[str, Any]) -> str:

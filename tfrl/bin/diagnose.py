@@ -16,6 +16,7 @@ from tfrl.bin.common import FLAGS
 
 
 def define_flags() -> None:
+    common.define_env_flags()
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
 
 
@@ -23,7 +24,7 @@ def main(paths: list[str]) -> None:
     if len(paths) != 1:
         raise ConfigError("Name one run, as in `tfrl diagnose runs/a`.")
     with common.stdout_to_stderr():
-        findings = diagnose(paths[0])
+        findings = diagnose(paths[0], **common.env_options())
     if FLAGS.json:
         print(json.dumps({"findings": [finding._asdict() for finding in findings]}))
         return

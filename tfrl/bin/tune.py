@@ -4,8 +4,8 @@
   tfrl tune --env=CartPole-v1 --stop_steps=5e4 --search=lr=log:1e-5:1e-2 --search=gamma=off ...
   tfrl tune --run_dir=runs/search --resume
 
-The first trial is your own config. The best three are trained again on three fresh seeds, and that
-is the score reported. The --stop_* limits apply to each trial.
+The first trial is your own config. The best three are trained again on three fresh seeds, and their
+final policies' scores are reported. The --stop_* limits apply to each trial.
 """
 
 import secrets
@@ -21,6 +21,7 @@ from tfrl.bin import common, settings
 from tfrl.bin.common import FLAGS
 from tfrl.configs import plain
 from tfrl.experiments import search, search_space
+from tfrl.training import final_score
 
 
 def define_flags() -> None:
@@ -64,7 +65,7 @@ def _record(directory: Path) -> dict[str, Any]:
         )
     seed = secrets.randbelow(2**31) if config.seed is None else config.seed
     count = FLAGS.trials or stored.get("count", 20)
-    return {"seed": seed} | stored | record | {"count": count}
+    return {"seed": seed, "score": final_score.MEAN} | stored | record | {"count": count}
 
 
 def _shown(params: dict[str, Any]) -> str:
@@ -89,7 +90,8 @@ def main() -> None:
     except KeyboardInterrupt:
         print(f"To continue: tfrl tune --run_dir={shlex.quote(str(directory))} --resume")
         raise
-    print("\nMean return on fresh seeds:")
+    measured = "of the final policy" if record["score"] else "in training"
+    print(f"\nMean return {measured} on fresh seeds:")
     for trial, scores in found.ranking():
         each = ", ".join(f"{score:.4g}" for score in scores)
         print(

@@ -14,12 +14,14 @@ from tfrl.base import files
 from tfrl.base.errors import CheckpointError, Error, check_version, import_extra
 from tfrl.configs import plain, text
 from tfrl.experiments import search_space
+from tfrl.storage import tracking
 from tfrl.storage.run_directory import SEARCH, claiming
 from tfrl.training import run
-from tfrl.training.evaluator import SCORE
+from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
 
 BEST, FORMAT_VERSION = "best.yaml", 1
 FINALISTS, FINAL_SEEDS = 3, 3
+_OWN = "trial-000"  # The user's own config.
 _STAGES = 5  # Parts of a run's budget. It may be pruned after any but the first and the last.
 
 
@@ -38,6 +40,11 @@ class Trial:
     def score(self) -> float:
         return self.scores[max(self.scores, key=int)] if self.scores else math.nan
 
+    @property
+    def is_drawn(self) -> bool:
+        """Optuna knows only these. One without parameters would stop it from sampling jointly."""
+        return not self.of and self.name != _OWN
+
 
 class Search:
     """`record` is all that a resume needs, and is written whenever a trial starts or ends."""
@@ -53,7 +60,7 @@ class Search:
         self._study = optuna.create_study(
             direction="maximize",
             sampler=optuna.samplers.TPESampler(
-                n_startup_trials=6, seed=(record["seed"] + len(self.trials)) % 2**32
+                n_startup_trials=5, seed=(record["seed"] + len(self.trials)) % 2**32
             ),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2),
         )
@@ -61,7 +68,7 @@ class Search:
         for trial in self.trials.values():
             if trial.state in ("waiting", "running"):
                 trial.state = "waiting"
-            elif not trial.of:
+            elif trial.is_drawn:
                 self._begin(trial)
                 self._tell(trial)
 
@@ -74,9 +81,15 @@ class Search:
         if not self.is_finished():
             bundles = [config.num_threads or 1, *workers]
             trials.run(_train, self, bundles, getattr(config, "ray_address", None))
+        for trial in self.trials.values():  # Ray ends the last trials' senders with itself.
+            tracking.catch_up(
+                config.tracking, self.directory / trial.name, trial.state == "finished"
+            )
+        error = next((x.error for x in reversed(self.trials.values()) if x.error), "")
+        if self._has_only_failed():
+            raise Error(f"Every trial with searched values failed. The last said: {error}")
         if not (ranking := self.ranking()):
-            errors = [trial.error for trial in self.trials.values() if trial.error]
-            raise Error(f"No trial has a score. {errors[-1] if errors else ''}")
+            raise Error(f"No trial has a score. {error}")
         values = run.stored_config(self.directory / ranking[0][0].name, required=True) | {
             "seed": None
         }
@@ -99,6 +112,9 @@ class Search:
         finished = [x for x in self.trials.values() if not x.of and x.state == "finished"]
         return sorted(finished, key=lambda trial: -trial.score)[:FINALISTS]
 
+    def _has_only_failed(self) -> bool:
+        return {x.state for x in self.trials.values() if x.is_drawn} == {"failed"}
+
     def _next(self) -> Trial | None:
         """One that a kill cut short, a new one, or once all of those have ended, a repeat."""
         drawn = [trial for trial in self.trials.values() if not trial.of]
@@ -106,7 +122,7 @@ class Search:
             return trial
         if len(drawn) < self._record["count"]:
             return Trial(f"trial-{len(drawn):03d}", self._seed(len(drawn)), {})
-        if any(trial.state == "running" for trial in drawn):
+        if any(trial.state == "running" for trial in drawn) or self._has_only_failed():
             return None
         repeats = (
             Trial(f"{x.name}-repeat-{i + 1}", self._seed(-1 - i), x.drawn, x.name)
@@ -125,7 +141,7 @@ class Search:
     def ask(self) -> tuple[str, dict[str, Any]] | None:
         if not (trial := self._next()):
             return None
-        if not trial.of:
+        if trial.is_drawn:
             self._begin(trial)
         self.trials[trial.name], trial.state = trial, "running"
         self._save()
@@ -134,13 +150,12 @@ class Search:
             "settings": search_space.with_params(self._record["settings"], changes),
             "run_dir": str((self.directory / trial.name).absolute()),
             "limits": self._record["limits"],
+            "score": self._record.get("score"),
         }
 
     def _begin(self, trial: Trial) -> None:
-        """The first trial is the user's own config, and draws nothing."""
-        is_own = trial.name == "trial-000"
         self._study.enqueue_trial(trial.drawn)
-        self._open[trial.name] = asked = self._study.ask({} if is_own else self._ranges)
+        self._open[trial.name] = asked = self._study.ask(self._ranges)
         trial.drawn = dict(asked.params)
         for stage, score in trial.scores.items():
             asked.report(score, int(stage))
@@ -151,7 +166,7 @@ class Search:
         if stage is None or str(stage) in trial.scores or not math.isfinite(report["score"]):
             return False
         trial.scores[str(stage)] = report["score"]
-        if trial.of:
+        if not trial.is_drawn:
             return False
         self._open[name].report(report["score"], stage)
         if stage < _STAGES and self._open[name].should_prune():
@@ -162,14 +177,10 @@ class Search:
         trial = self.trials[name]
         if trial.state != "pruned":
             if has_crashed or str(_STAGES) not in trial.scores:
-                why = (
-                    "Its process crashed."
-                    if has_crashed
-                    else "No episode ended, or none was evaluated."
-                )
+                why = "Its process crashed." if has_crashed else "Its policy could not be scored."
                 trial.error = trial.error or why
             trial.state = "failed" if trial.error else "finished"
-        if not trial.of:
+        if trial.is_drawn:
             self._tell(trial)
         self._save()
         self._show(trial)
@@ -200,6 +211,7 @@ def stored(directory: Path) -> dict[str, Any]:
             if Path(trial.name).name != trial.name or not trial.name.startswith("trial-"):
                 raise ValueError(f"a trial is named {trial.name!r}")
         kept = {key: record[key] for key in ("space", "limits", "count", "seed", "trials")}
+        kept["score"] = record.get("score")  # None if the trials were scored in training.
         return kept | {"settings": dict(text.parse("\n".join(record["settings"]), path))}
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged: {error!r}.") from None
@@ -227,14 +239,16 @@ def _set_aside(directory: Path) -> None:
 
 
 def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> None:
-    """One trial, in a process of Ray's. A stage's score is the mean over its results."""
+    """One trial, in a process of Ray's. A stage's score is the mean over its results, and
+    the last one's is that of the stored policy."""
     limits, began = job["limits"], time.monotonic()
     seen: list[Mapping[str, Any]] = []
-    config, stage, latest = plain.from_plain(job["settings"]), 1, dict[str, float]()
-    key = SCORE if getattr(config, "evaluation_interval", None) else "episode_reward_mean"
+    stage, latest = 1, dict[str, float]()
+    evaluates = job["settings"].get("evaluation_interval")
+    keys = (SCORE, SAMPLED_SCORE) if evaluates else ("episode_reward_mean",)
 
     def send(stage: int, results: Sequence[Mapping[str, Any]]) -> None:
-        values = [result.get(key, math.nan) for result in results]
+        values = [max(result.get(key, -math.inf) for key in keys) for result in results]
         score = statistics.fmean([x for x in values if math.isfinite(x)] or [math.nan])
         report({"stage": stage, "score": score, "seconds": time.monotonic() - began})
 
@@ -250,7 +264,10 @@ def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> 
             seen.clear()
 
     try:
+        config = plain.from_plain(job["settings"])  # Values that are valid alone may clash.
         last = run.train(config, run_dir=job["run_dir"], resume=True, callback=follow, **limits)
+        if job["score"]:
+            keys, seen = (job["score"],), [last]
         send(_STAGES, seen or [last])
     except Exception as error:
         report({"error": f"{type(error).__name__}: {error}"})

@@ -1,6 +1,7 @@
 """Which settings a search varies, and over what."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,23 +43,55 @@ def default(config: Config) -> Space:
 
 
 def changed(space: Space, assignments: Sequence[str], settings: Mapping[str, Any]) -> Space:
-    """`space` after each `key=range`. The ends of every range are tried on `settings`."""
+    """`space` after each `key=range`. Values of every range are tried on `settings`."""
     space, usual = dict(space), default(plain.from_plain(settings))
     for assignment in assignments:
         key, _, spec = (part.strip() for part in assignment.partition("="))
         if key in _FIXED or (spec == "off" and key not in {*space, *usual}):
             raise ConfigError(f"--search={assignment}: `{key}` is not searched.")
+        if spec not in ("off", space.get(key)):
+            _require_distinct(key, spec)
+            _require_fractions(key, spec, settings)
         space[key] = spec
     space = {key: spec for key, spec in space.items() if spec != "off"}
     if not space:
         raise ConfigError(f"Nothing is left to search. Give --search=KEY= and one of {_FORMS}.")
     for key, spec in space.items():
         for value in parse(key, spec)[1]:
-            try:
-                plain.from_plain(with_params(settings, {key: value}))
-            except ConfigError as error:
-                raise ConfigError(f"--search={key}={spec}: {error}") from None
+            _require_valid(key, spec, value, settings)
     return space
+
+
+def _require_valid(
+    key: str, spec: str, value: Any, settings: Mapping[str, Any], advice: str = ""
+) -> None:
+    try:
+        plain.from_plain(with_params(settings, {key: value}))
+    except ConfigError as error:
+        raise ConfigError(f"--search={key}={spec}: {error}{advice}") from None
+
+
+def _require_fractions(key: str, spec: str, settings: Mapping[str, Any]) -> None:
+    """A setting may take both ends of a range, and still nothing that is drawn between them."""
+    kind, values = parse(key, spec)
+    if kind in ("log", "linear"):
+        for end in values:
+            _require_valid(key, spec, end, settings)
+        between = values[0] + min(values[1] - values[0], 1) / 2
+        advice = " For whole numbers, use int:LOW:HIGH or choice:A,B,C."
+        _require_valid(key, spec, between, settings, advice)
+
+
+def _require_distinct(key: str, spec: str) -> None:
+    """Decimal commas, and those between thousands, leave repeats or leading zeros."""
+    kind, values = parse(key, spec)
+    if kind == "choice" and (
+        len(set(map(repr, values))) < len(values) or re.search(r",0\d+\s*([,;\]]|$)", spec)
+    ):
+        raise ConfigError(
+            f"--search={key}={spec} reads as the choices {values}. A comma separates choices, so "
+            "give each once, and write numbers as in 0.01 and 1000."
+        )
 
 
 def parse(key: str, spec: str) -> tuple[str, list[Any]]:
