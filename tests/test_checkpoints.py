@@ -247,7 +247,7 @@ def test_a_damaged_line_does_not_take_later_results_with_it(damage, tmp_path, ca
         logs = Logs(tmp_path / "metrics.jsonl", 4, 0, cleanup)
         logs.add({"training_iteration": 5, "timesteps_total": 1})
     assert [line["training_iteration"] for line in lines(tmp_path)] == [1, 3, 4, 5]
-    assert logs.kept == {"training_iteration": 4} and "dropped: 1" in caplog.text
+    assert logs.kept == {"training_iteration": 4} and "left out: 1" in caplog.text
 
 
 @pytest.mark.parametrize(
