@@ -27,9 +27,13 @@ class Task:
         observation_space: gymnasium.Space,
         action_space: gymnasium.Space,
         critic_spaces: Mapping[Any, gymnasium.Space] | None = None,
+        log: Mapping[str, Any] | None = None,
     ) -> None:
-        """`critic_spaces` are further keys of the observation, which the actor does not read."""
-        self.critic_spaces = dict(critic_spaces or {})
+        """`critic_spaces` are further keys of the observation, which the actor does not read.
+
+        `log` is for a policy that began on logged data: its `columns` and `inferred_actions`.
+        """
+        self.critic_spaces, self.log = dict(critic_spaces or {}), dict(log or {})
         self.obs = spaces.Layout(observation_space, "obs")
         self.action = spaces.Layout(action_space, "action")
         self.discrete = [field for field in self.action.fields if field.is_discrete]
@@ -117,13 +121,14 @@ class Task:
         return {
             "observation_space": spaces.to_json(self.obs.space),
             "action_space": spaces.to_json(self.action.space),
+            **self.log,
         }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Task":
-        return cls(
-            spaces.from_json(value["observation_space"]), spaces.from_json(value["action_space"])
-        )
+        obs, action = (spaces.from_json(value[f"{x}_space"]) for x in ("observation", "action"))
+        log = {key: value[key] for key in ("columns", "inferred_actions") if "columns" in value}
+        return cls(obs, action, log=log)
 
     def require_match(self, other: "Task", name: str, *, narrower: bool = False) -> None:
         """Raises unless a policy made for this task can act in `other`.
