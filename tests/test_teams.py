@@ -92,7 +92,9 @@ def test_an_agent_that_is_away_is_paid_and_its_critic_keeps_what_it_last_saw():
 def test_an_agent_with_an_empty_mask_waits():
     with tiny(env=Relay).build() as algo:
         shake(algo)
-        found = columns(algo)["r"]
+        found, policy = columns(algo)["r"], algo.policy["r_1"]
+        for info, action in zip(Relay().reset()[1].values(), ([2, 1], [0, 0]), strict=True):
+            assert policy.act({"observation": 0} | info, explore=True)[0].tolist() == action
     assert episodes(found) == {((0, 1, 2, 3, 4), (0, 1, 1, 1, 1), True)}
     assert not found.log_prob.any()
 
@@ -164,6 +166,7 @@ def test_a_team_resumes_evaluates_exports_and_is_served(tmp_path):
         ({"central_critic": True, "separate_critic": False}, "needs `separate_critic`"),
         ({"env": "CartPole-v1", "self_play": True}, "this environment has one"),
         ({"env": "mpe2.simple_spread_v4", "env_config": {"n": 2}}, "no `env_config` key 'n'"),
+        ({"env": "mpe/simple_spread-v4", "env_config": {"n": 2}}, "no `env_config` key 'n'"),
         ({"env": "json"}, "no function `parallel_env` or `env`"),
     ],
 )

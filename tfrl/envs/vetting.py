@@ -89,8 +89,8 @@ def _tried(env: Any, wrappers: Sequence[tuple[Sequence[Any], Snapshot]]) -> Iter
     for (wrapper, inner, *_), before in wrappers:
         with contextlib.suppress(Exception):
             episodes = [(tape[id(wrapper)], tape[id(inner)]) for tape in tapes]
-            # One whose state is as it was keeps nothing.
-            if before.is_outdated() and (fault := _replayed(before, *episodes)):
+            keeps_something = is_gyms(wrapper, *_KEEPERS) or before.is_outdated()
+            if keeps_something and (fault := _replayed(before, *episodes)):
                 yield fault.format(type(wrapper).__name__)
 
 
