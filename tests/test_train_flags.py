@@ -72,7 +72,7 @@ def test_the_command_to_continue_keeps_the_limits_and_the_export(parse, monkeypa
 )
 def test_a_resume_keeps_the_limits_unless_any_is_given(parse, monkeypatch, line, limits):
     seen = {}
-    monkeypatch.setattr(tfrl, "train", lambda config, **options: seen.update(options))
+    monkeypatch.setattr(tfrl, "train", lambda config, **options: seen.update(options) or {})
     Path("limits.yaml").write_text("stop_steps: 90\nstop_seconds: 5")
     parse(f"--run_dir=. --resume {line}")
     assert train.main() == 0

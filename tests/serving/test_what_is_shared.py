@@ -22,10 +22,11 @@ def test_all_text_is_withheld_but_that_of_shared_keys(tmp_path):
         env_config=arguments,
         evaluation_env_config={"pwd": "S6"},
         wrappers=["ClipAction", {"m:Feed": {"url": "S7", "level": "easy"}}],
+        model={"name": "mlp", "encoder": "m:Net", "encoder_kwargs": {"token": "S8"}},
         shared_keys=["level", "sim.map", "misspelt"],
     )
     shared = sharing.shared(plain.to_plain(config))
-    assert not any(f"S{i}" in json.dumps(shared) for i in range(1, 8))
+    assert not any(f"S{i}" in json.dumps(shared) for i in range(1, 9))
     assert shared["env_config"] == {
         **dict.fromkeys(["pwd", "file", "raw"], WITHHELD),
         **{"size": 3, "auth": [WITHHELD, 7], "level": "hard"},

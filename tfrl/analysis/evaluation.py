@@ -16,7 +16,7 @@ from tfrl.configs import plain, sharing
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
 from tfrl.configs.on_policy import PolicyGradientSettings
-from tfrl.datasets.fitting import warn_if_normalized
+from tfrl.envs import named
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, close_env, find_env, is_instance, make_env
 from tfrl.envs.playing import play_one
@@ -141,12 +141,12 @@ def open_policy(
             return policy, instance
         if controller is not None:
             return Controller(controller, Task.of(instance)), instance
-        task = policy.description.task.as_seen_in(instance)
-        # Spaces that were inferred from data may be narrower than the environment's.
-        inferred = own.env is None and policy.description.algo in ("dt", "bc")
-        policy.description.task.require_match(task, str(env), narrower=inferred)
-        if inferred:
-            warn_if_normalized(policy.description.task.continuous, task.continuous)
+        task = policy.description.task
+        if not task.log and own.env is None and policy.description.algo in ("dt", "bc"):
+            task = Task(task.obs.space, task.action.space, log={"inferred_actions": True})
+        if named.needs_fitting(task, task.as_seen_in(instance)):
+            instance = named.AsLogged(instance, task)
+        task.require_match(task.as_seen_in(instance), str(env))
     except BaseException:
         close_env(instance)
         raise

@@ -34,6 +34,7 @@ def define_flags() -> None:
     flags.DEFINE_string(
         "data", None, "Logged episodes for dt, bc, dqn or sac: a file, folder or glob."
     )
+    flags.DEFINE_string("columns", None, "What each column of the data is, as {obs: [a, b], ...}.")
     flags.DEFINE_string(
         "model", None, f"The network: {', '.join(MODELS)}, or module:Class. Default: mlp."
     )
@@ -81,4 +82,6 @@ def _with_flags(values: dict[str, Any]) -> dict[str, Any]:
     for name in _NAMED:
         if FLAGS[name].value is not None:
             values = plain.override(values, name, FLAGS[name].value)
+    if FLAGS.columns is not None:
+        values = plain.override(values, "columns", text.parse(FLAGS.columns, "--columns"))
     return common.with_set_flags(values)

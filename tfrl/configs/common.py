@@ -100,8 +100,8 @@ class Config(Settings):
     """Sends the run's settings, metrics and final export to `mlflow`, `wandb` or both. Configure
     them with their own environment variables."""
     shared_keys: Names = ()
-    """The keys of `env_config` and of wrappers' arguments whose text may go into trackers, exports
-    and recordings, such as `level` or `sim.map`. All other text stays in the run directory."""
+    """The keys of `env_config` and of wrappers' and layers' arguments whose text may go into
+    trackers, exports and recordings, such as `level` or `sim.map`. Other text stays in the run."""
 
     @pydantic.field_validator("model", mode="before")
     @classmethod

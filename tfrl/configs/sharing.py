@@ -20,6 +20,9 @@ def shared(values: Mapping[str, Any]) -> dict[str, Any]:
     keys = [keys] if isinstance(keys, str) else keys
     for name in found.keys() & {"env_config", "evaluation_env_config"}:
         found[name] = _without_text(found[name], keys)
+    if isinstance(model := found.get("model"), Mapping):
+        arguments = model.keys() & {"kwargs", "encoder_kwargs"}
+        found["model"] = {**model, **{key: _without_text(model[key], keys) for key in arguments}}
     if found.get("wrappers"):
         found["wrappers"] = [
             {name: _without_text(arguments, keys)} if arguments else name
@@ -73,6 +76,7 @@ def unknown_keys(config: Config) -> list[str]:
     """Those of `shared_keys` that name no argument."""
     evaluation = getattr(config, "evaluation_env_config", {})
     arguments = [config.env_config, evaluation, *(parts(x)[1] for x in config.wrappers)]
+    arguments += [config.model.encoder_kwargs, getattr(config.model, "kwargs", {})]
     known = [f"{path}." for path, _ in leaves(arguments)]
     return [x for x in config.shared_keys if not any(k.startswith(f"{x}.") for k in known)]
 

@@ -99,7 +99,19 @@ def require_same_spaces(base: Path, task: Task, config: Config) -> None:
                     "which would break that version's clients. Give a new `export_dir`, or add "
                     "the version anyway with `tfrl export --force`."
                 )
+            if _names_differ(old, new):
+                raise ConfigError(
+                    f"{version} has other {kind} columns or categories, or another order of them, "
+                    "which would mislead that version's clients. List them in its order in "
+                    "`columns`, give a new `export_dir`, or use `tfrl export --force`."
+                )
         return
+
+
+def _names_differ(old: Layout, new: Layout) -> bool:
+    """Clients that send a vector, or read an index, rely on the order of a log's names."""
+    pairs = [(a.categories, b.categories) for a, b in zip(old.fields, new.fields, strict=True)]
+    return any(a and b and a != b for a, b in [(old.names, new.names), *pairs])
 
 
 def _form(layout: Layout) -> list[Any]:

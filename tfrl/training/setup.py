@@ -17,6 +17,7 @@ from tfrl.configs.off_policy import QSettings, ReplaySettings, SACSettings
 from tfrl.configs.offline import DTSettings, OfflineConfig
 from tfrl.configs.on_policy import PolicyGradientSettings
 from tfrl.datasets import training_data
+from tfrl.envs import named
 from tfrl.envs.wrapping import find_wrapped
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
@@ -49,20 +50,28 @@ def build(
     env = None if has_no_env else find_wrapped(config.env, config.wrappers)
     resolved = config.replace(env=env, model=resolve_model(config.model), learner=learner)
     with contextlib.ExitStack() as cleanup:
-        task: Any = default_task
+        known = saved.task if saved else default_task
+        task: Any = known
         if env is not None:
             first = FirstEnv(resolved, cleanup)
+            if first.wrapper_fault:
+                if not saved or saved.state.get("has_new_task"):
+                    raise ConfigError(first.wrapper_fault)
+                # A stored run's weights need its wrappers, so it opens with them.
+                _log.warning("%s That takes a new run.", first.wrapper_fault)
+            if known and not first.game and named.needs_fitting(known, first.task):
+                cleanup.close()
+                resolved = resolved.replace(env=named.Maker(env, known))
+                first = FirstEnv(resolved, cleanup)
             task, (config, resolved) = first.task, _fitted(config, resolved, first)
             if first.game:
                 return _build_team(config, resolved, first, saved)
         if saved and saved.team:
             raise ConfigError(f"{saved.path} has several agents, and this environment has one.")
-        if saved:
-            saved.task.require_match(task := task or saved.task, "the environment")
-            task = Task(saved.task.obs.space, saved.task.action.space, task.critic_spaces)
-        elif default_task:  # An encoder follows the type and the bounds that it was trained with.
-            default_task.require_match(task, "the environment")
-            task = Task(default_task.obs.space, task.action.space, task.critic_spaces)
+        if known:  # An encoder follows the type and the bounds that it was trained with.
+            known.require_match(task, "the environment")
+            actions = (known if saved or known.log else task).action.space
+            task = Task(known.obs.space, actions, task.critic_spaces, known.log)
         if isinstance(config, OfflineConfig):
             data, task = training_data.load(config, task)
             found = training_data.settings_from(data, config, saved.config if saved else {})
@@ -71,7 +80,8 @@ def build(
                 layers = defaults.behind_pictures(config, task)
                 config, resolved = (defaults.applied(x, layers) for x in (config, resolved))
         elif isinstance(config, ReplaySettings) and getattr(config, "data", None) is not None:
-            data, _ = training_data.load(config, task.full)
+            data, logged = training_data.load(config, task.full)
+            task = task if task.critic_spaces else logged
             found = {"replay_capacity": training_data.replay_capacity(data, resolved)}  # type: ignore[arg-type]
             config, resolved = config.replace(**found), resolved.replace(data=data, **found)
         sizes.require_pictures(config.model, task.full)
