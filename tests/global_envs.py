@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 KINDS = "draws", "draws rarely", "seeds", "seeds with None too", "seeds Python", "seeds when made"
+KINDS += ("replaces its own",)
 
 
 def draws():
@@ -28,11 +29,15 @@ class Global(gym.Env):
             np.random.seed(seed)
         if self.kind == "seeds Python":
             random.seed(seed)
+        if self.kind == "replaces its own":
+            self.np_random = np.random.default_rng(seed)
         self.t = 0
         return self.look(), {}
 
     def look(self):
-        is_quiet = self.kind == "draws rarely" and self.np_random.random() < 0.9
+        is_quiet = (
+            self.kind in ("draws rarely", "replaces its own") and self.np_random.random() < 0.9
+        )
         return self.np_random.random(4) if is_quiet else np.array(draws())
 
     def step(self, action):

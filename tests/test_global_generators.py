@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tfrl
+from tests.games import Signal
 from tests.global_envs import KINDS, Global, draws
 from tests.helpers import same_weights, tiny
 from tfrl.base.global_random import Stream
@@ -68,6 +69,27 @@ def test_a_seed_decides_every_episode_whatever_else_is_played(kind):
     np.testing.assert_equal(alone[:, 2:], rows(LoopBatch(maker(kind, [2])(), TASK, 7, ())))
     assert all_differ(np.stack([alone, rows(LoopBatch(maker(kind, range(3))(), TASK, 8, ()))]))
     assert evaluate(kind) == evaluate(kind)
+
+
+@pytest.mark.parametrize("how", ["wrapper", "function", "later"])
+def test_noise_that_is_added_to_one_of_gymnasiums_own_repeats(how):
+    def add_noise(env):
+        step = env.step
+        env.step = lambda action: (step(action)[0], np.random.random(), False, False, {})
+        return env
+
+    def run():
+        env = gym.make("MountainCar-v0")
+        if how == "wrapper":
+            env = gym.wrappers.TransformReward(env, lambda _: np.random.random())
+        if how == "function":
+            add_noise(env.unwrapped)
+        batch = LoopBatch([env], Task.of(env), 0, ())
+        if how == "later":
+            batch.foreach(add_noise)
+        return rows(batch, 3)
+
+    np.testing.assert_equal(run(), run())
 
 
 def test_each_copy_and_seed_is_made_differently():
@@ -151,6 +173,21 @@ def trained(**settings):
 @pytest.mark.slow
 def test_evaluation_changes_no_weight():
     assert same_weights(trained(), trained(evaluation_interval=1, evaluation_episodes=2))
+
+
+class Luck(Signal):
+    def step(self, actions):
+        obs, rewards, *rest = super().step(actions)
+        return obs, {agent: sum(draws()) for agent in rewards}, *rest
+
+
+@pytest.mark.slow
+def test_a_team_repeats():
+    def returns(**settings):
+        with tiny("pg", env=Luck, **settings).build() as algo:
+            return [algo.train()["episode_reward_mean"] for _ in range(2)]
+
+    assert returns() == returns(evaluation_interval=1, evaluation_episodes=1)
 
 
 @pytest.mark.thorough

@@ -65,9 +65,11 @@ class LoopBatch(EnvBatch):
                 if resets[i]:
                     write(i, first_observation(own.reset()))
                     continue
-                install(own.stream.state)  # `own.step` would put `outer` back every time.
+                if own.may_draw:  # `own.step` would put `outer` back every time.
+                    install(own.stream.state)
                 obs, reward, terminated, truncated, info = own.env.step(chosen[i])
-                own.stream.state = current()
+                if own.may_draw:
+                    own.stream.state = current()
                 write(i, obs)  # At once: the environment may reuse its array.
                 rewards[i] = reward if type(reward) is float else as_reward(reward)
                 if terminated or truncated:

@@ -1,12 +1,16 @@
 """An environment that has the global random generators to itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tfrl.base import reaper
+import gymnasium
+
+from tfrl.base import random_state, reaper
 from tfrl.base.global_random import Stream
 
 _STRIDE = 0x4F1BBCDD  # 2**31 over the golden ratio, so that neighbouring seeds stay apart.
+# Code that draws only from `self.np_random`. Its steps can be so cheap that a stream would show.
+_WITHOUT_GLOBALS = "gymnasium.envs.", "gymnasium.wrappers.common", "tfrl.envs.tasks"
 
 
 class Isolated:
@@ -17,19 +21,29 @@ class Isolated:
 
     def __init__(self, env: Any) -> None:
         self.env, self.stream = env, Stream()
-        # One that calls `np.random.seed(seed)` may do so with None too, which would seed it from
-        # the operating system. So it gets a seed for every episode.
+        self.may_draw = _may_draw(env)
+        # One that calls `np.random.seed(seed)` or `default_rng(seed)` may do so with None too, and
+        # then be seeded by the operating system. So it gets a seed for every episode.
         self.next_seed: int | None = None
+        self._untried: int | None = None  # The last seed, until there has been a reset without.
 
     def reset(self, **options: Any) -> Any:
         if (seed := options.get("seed")) is not None:
             self.stream = Stream(seed)
             with self.stream, reaper.watching_children():
                 outcome = self.env.reset(**options)
-            self.next_seed = _after(seed) if self.stream.was_seeded else None
+            self.next_seed, self._untried = _after(seed) if self.stream.was_seeded else None, seed
             return outcome
-        if self.next_seed is not None:
-            options["seed"], self.next_seed = self.next_seed, _after(self.next_seed)
+        seed, self._untried = self._untried, None
+        if self.next_seed is None:
+            before = {} if seed is None else dict(generators(self.env))
+            with self.stream:
+                outcome = self.env.reset(**options)
+            if seed is None or all(before.get(k, x) is x for k, x in generators(self.env)):
+                return outcome
+            self.next_seed = _after(seed)  # It has replaced a generator, so that episode is unused.
+            self.stream = Stream(self.next_seed)
+        options["seed"], self.next_seed = self.next_seed, _after(self.next_seed)
         with self.stream:
             return self.env.reset(**options)
 
@@ -38,8 +52,28 @@ class Isolated:
             return self.env.step(action)
 
     def call(self, fn: Callable[[Any], Any]) -> Any:
+        self.may_draw = True  # `fn` may change its code.
         with self.stream:
             return fn(self.env)
+
+
+def generators(holder: Any, path: str = "") -> Iterator[tuple[str, random_state.Generator]]:
+    """Those among the attributes of an environment, of what it wraps, and of their spaces."""
+    if isinstance(holder, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        parts: Any = holder.spaces
+        for key, space in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            yield from generators(space, f"{path}/{key}")
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, random_state.Generator):
+            yield f"{path}/{name}", value
+        elif name == "env" or isinstance(value, gymnasium.Space):
+            yield from generators(value, f"{path}/{name}")
+
+
+def _may_draw(env: Any) -> bool:
+    if not type(env).__module__.startswith(_WITHOUT_GLOBALS):
+        return True
+    return any(map(callable, vars(env).values())) or (hasattr(env, "env") and _may_draw(env.env))
 
 
 def _after(seed: int) -> int:

@@ -9,12 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
-from gymnasium import spaces
 
 from tfrl.envs.isolated import Isolated
 from tfrl.envs.making import close_env, innermost
+from tfrl.specs.masks import mask_in, random_action
 from tfrl.specs.task import MASK_KEY
 
 _TIMED_STEPS = 4
@@ -66,19 +65,15 @@ def step_seconds(env: Any) -> float:
 
 def episode_lengths(env: Any) -> list[int]:
     """Of a few episodes of random play, always the same, in fewer steps than a default batch has.
-    Empty if a step fails, which sampling will report, or if a legal action cannot be drawn."""
+    Empty if a step fails, which sampling will report."""
     actions, lengths = copy.deepcopy(env.action_space), list[int]()
-    is_masked = MASK_KEY in getattr(env.observation_space, "spaces", ())
-    if is_masked and not isinstance(actions, spaces.Discrete):
-        return []
     env = Isolated(env)
     try:
         actions.seed(0)
         while len(lengths) < _EPISODES and sum(lengths) < ENOUGH_STEPS:
             (obs, _), length, ends = env.reset(seed=len(lengths)), 0, [False]
             while length < LONGEST and not any(ends):
-                mask = (np.ravel(obs[MASK_KEY]) != 0).astype(np.int8) if is_masked else None
-                obs, _, *ends, _ = env.step(actions.sample(mask))
+                obs, _, *ends, _ = env.step(random_action(actions, mask_in(obs)))
                 length += 1
             lengths.append(length)
     except Exception:

@@ -2,16 +2,15 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from tfrl.base import random_state
 from tfrl.base.errors import DataError
 from tfrl.envs.batch import LoopBatch
-from tfrl.envs.isolated import Isolated
+from tfrl.envs.isolated import Isolated, generators
 from tfrl.specs.task import Task
 
 
@@ -109,24 +108,11 @@ class RecordedBatch(LoopBatch):
         return [x.reshape(-1, *f.shape).astype(f.dtype) for f, x in zip(fields, parts, strict=True)]
 
 
-def _generators(holder: Any, path: str = "") -> Iterator[tuple[str, random_state.Generator]]:
-    """Those among the attributes of an environment, of what it wraps, and of their spaces."""
-    if isinstance(holder, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
-        parts: Any = holder.spaces
-        for key, space in parts.items() if isinstance(parts, dict) else enumerate(parts):
-            yield from _generators(space, f"{path}/{key}")
-    for name, value in getattr(holder, "__dict__", {}).items():
-        if isinstance(value, random_state.Generator):
-            yield f"{path}/{name}", value
-        elif name == "env" or isinstance(value, gymnasium.Space):
-            yield from _generators(value, f"{path}/{name}")
-
-
 def _states(env: Any) -> dict[str, Any]:
-    return {path: random_state.get_state(generator) for path, generator in _generators(env)}
+    return {path: random_state.get_state(generator) for path, generator in generators(env)}
 
 
 def _set_states(env: Any, states: Mapping[str, Any]) -> None:
-    for path, generator in _generators(env):
+    for path, generator in generators(env):
         if path in states:
             random_state.set_state(generator, states[path])

@@ -37,7 +37,6 @@ def prepare(config: Config, task: Task) -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     require_keras()
     _size_threads(config, task)
-    machine.share_gpus()
 
 
 def make_actor(config: Config, task: Task) -> Any:
