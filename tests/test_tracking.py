@@ -124,6 +124,8 @@ def test_a_full_disk_neither_holds_up_rows_nor_repeats_them(tmp_path, client):
         for last in 1, 2:
             train(run, last)
             sender.send()
+        with pytest.raises(tfrl.CheckpointError, match="does not name the record"):
+            sender.finish(None, is_whole=False)
     record = sender._state["record"]
     assert series(client, record) == [1, 2] and not (run / "mlflow.json").exists()
     sender.send()

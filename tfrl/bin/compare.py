@@ -33,7 +33,7 @@ def define_flags() -> None:
     flags.DEFINE_string(
         "metric",
         comparison.TRAINING_SCORE,
-        "The metric to compare, at its last value. If it is not given, final scores take its place.",
+        "The metric to compare, at its last value. Unless given, final scores take its place.",
     )
     flags.DEFINE_bool("json", False, "Prints one JSON object.")
 

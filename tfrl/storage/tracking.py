@@ -130,6 +130,8 @@ class _Sender:
         self._tracker.finish(_versions(self._state["export"]), is_whole)
         last = _numbers(self._line or b"{}")
         self._note(sent=last.get(ITERATION, 0), seconds=last.get(SECONDS), export=None)
+        if self._saved["record"] != self._state["record"]:  # A resume would start another.
+            raise CheckpointError(f"{self._file} does not name the record yet.")
 
     def _open(self) -> None:
         """Goes on in the run's record, or else starts one that gets every row.
