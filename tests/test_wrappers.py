@@ -16,7 +16,7 @@ from tfrl.envs import suites
 from tfrl.envs.making import EnvContext, find_env, make_env
 from tfrl.envs.wrapping import find_wrapped
 from tfrl.storage import checkpoint
-from tfrl.training.setup import with_model_of
+from tfrl.training.setup import resume_from, with_model_of
 
 STACK = {"FrameStackObservation": {"stack_size": 3}}
 
@@ -81,6 +81,22 @@ def test_a_time_limit_replaces_the_id_s_own_and_no_other(env, env_config, limits
     env = made(env, [{"TimeLimit": {"max_episode_steps": x}} for x in limits], **env_config)
     env.reset(seed=0)
     assert [env.step([0.0])[3] for _ in range(length)] == [False] * (length - 1) + [True]
+
+
+def test_statistics_are_refused_in_a_new_run_and_a_stored_one_still_opens(tmp_path, caplog):
+    refused = pytest.raises(tfrl.ConfigError, match="NormalizeObservation keeps statistics")
+    with refused:
+        tiny(wrappers=["NormalizeObservation"]).build()
+    with tiny(compile=False).build() as algo:
+        saved = checkpoint.read(algo.save(tmp_path))
+        weights = algo.get_weights()
+    config = plain.from_plain(saved.config).replace(wrappers=["NormalizeObservation"])
+    with refused:
+        resume_from(checkpoint.read(saved.path), config)
+    saved.config["wrappers"] = ["NormalizeObservation"]  # As 0.2.0 let a run be stored.
+    with resume_from(saved, config) as algo:
+        assert same_weights(algo.get_weights(), weights) and "takes a new run" in caplog.text
+        assert tfrl.evaluate(algo.policy, 1)["episodes"] == 1
 
 
 def test_a_vector_environment_is_not_wrapped_in_part():
