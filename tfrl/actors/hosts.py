@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tfrl.base.errors import ConfigError, DataError
+from tfrl.base.errors import ConfigError, DataError, WorkerError
 
 
 class Failure(NamedTuple):
@@ -13,7 +13,7 @@ class Failure(NamedTuple):
 
     message: str
     lost: bool = False  # The process is gone or stuck, as opposed to having raised.
-    kind: type[Exception] | None = None  # Set where tfrl itself refused a value.
+    kind: type[Exception] | None = None  # Set where the error is tfrl's own, and says it all.
     cause: BaseException | None = None  # Only within one process.
 
 
@@ -32,7 +32,7 @@ class ActorShell:
                 self.actor = args[0](*args[1:])
                 return None
             return self._close() if method == "close" else getattr(self.actor, method)(*args)
-        except (ConfigError, DataError) as error:
+        except (ConfigError, DataError, WorkerError) as error:
             return Failure(str(error), kind=type(error))
         except Exception as error:
             frames = "".join(traceback.format_exception(error)).rstrip()

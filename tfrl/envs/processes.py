@@ -163,7 +163,8 @@ class _Server:
                 except Error as error:
                     self._pipe.send(error)
                 except Exception:
-                    self._pipe.send(WorkerError(traceback.format_exc()))
+                    frames = traceback.format_exc()
+                    self._pipe.send(WorkerError(f"An environment's process failed: {frames}"))
                 self._heard_at = None
 
     def report(self) -> None:
@@ -188,19 +189,19 @@ class _Reporting:
     """Shows progress before each call, since a row of many slow environments is long."""
 
     def __init__(self, env: Any, report: Callable[[], None]) -> None:
-        self._env, self._report = env, report
+        self.env, self._report = env, report
 
     def reset(self, **options: Any) -> Any:
         self._report()
-        return self._env.reset(**options)
+        return self.env.reset(**options)
 
     def step(self, action: Any) -> Any:
         self._report()
-        return self._env.step(action)
+        return self.env.step(action)
 
     def call(self, fn: Callable[[Any], Any]) -> Any:
         self._report()
-        return fn(self._env)
+        return fn(self.env)
 
 
 def serve(descriptor: int) -> None:
