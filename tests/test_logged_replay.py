@@ -55,6 +55,16 @@ def test_streams_hold_every_logged_transition_and_no_other(episodes, count, leng
     assert set().union(*(transitions(rows, rows.action) for rows in rounds)) == expected
 
 
+def test_a_final_observation_keeps_the_last_step_of_an_episode_that_was_cut():
+    steps = np.arange(3.0)[:, None]
+    spaces = {"observation_space": OBS, "action_space": ACTION}
+    data = tfrl.Episodes.from_arrays(
+        steps, steps + 0.25, steps + 0.5, None, [0, 0, 1], next_observations=steps + 1, **spaces
+    )
+    (rows,) = streams.rounds(data, Task(OBS, ACTION), 1, 4, 0)
+    assert transitions(rows, rows.action) == {(0, False), (1, False), (2, False)}
+
+
 @pytest.mark.slow
 def test_replay_gives_back_the_logged_transitions_with_the_actions_unscaled():
     data, expected = numbered([(7, 1), (1, 1), (12, 0), (1, 0), (30, 1)])
@@ -103,5 +113,5 @@ def test_a_resume_without_replay_reads_the_data_again(tmp_path):
 def test_data_cannot_join_a_replay_that_was_saved(tmp_path):
     with tiny("dqn", env=Match, checkpoint_replay=True).build() as algo:
         algo.save(tmp_path)
-    with pytest.raises(tfrl.ConfigError, match="use `init_from`"):
+    with pytest.raises(tfrl.ConfigError, match="with `init_from`"):
         tfrl.restore(tmp_path, data="logs.jsonl")

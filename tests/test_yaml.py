@@ -26,6 +26,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(data, tmp_path):
     assert (config.lr, config.train_batch_size, config.model.units) == (3e-4, 10_000, 10)
 
 
+def test_a_value_that_is_not_utf_8_is_refused(tmp_path):
+    (tmp_path / "c.yaml").write_bytes(
+        "env_config: {city: \u041e\u043c\u0441\u043a}".encode("cp1251")
+    )
+    with pytest.raises(tfrl.ConfigError, match="Save the file as UTF-8"):
+        text.read(tmp_path / "c.yaml")
+
+
 def test_text_that_looks_like_something_else_stays_text():
     words = ["0o17", "0x10", "2024-01-01", "=", "09_", "1:30", "y", "Infinity"]
     assert text.parse(f"[{', '.join(words)}]", "it") == words

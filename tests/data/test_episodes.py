@@ -58,13 +58,13 @@ def test_files_may_each_count_their_episodes_from_zero(tmp_path):
     assert load(tmp_path, flagged, flagged)[0] == [[0], [1], [2], [3]]
     counted = {"eps_id": [0, 0, 1], "t": [0, 1, 0]}
     assert load(tmp_path, counted, counted)[0] == [[0, 1], [2], [3, 4], [5]]
-    with pytest.raises(DataError, match=r"1\.json, row 0.*one episode or two"):
+    with pytest.raises(DataError, match=r"1\.json, line 1, row 0.*one episode or two"):
         load(tmp_path, {"eps_id": [0, 1]}, {"eps_id": [0, 1]})
 
 
 def test_joining_files_without_ids_is_said_aloud(tmp_path, caplog):
     assert load(tmp_path, {"dones": [1, 0]}, {"dones": [1]})[0] == [[0], [1, 2]]
-    assert "0.json stops within an episode" in caplog.text
+    assert "1.json, line 1, row 0 follows an unfinished episode" in caplog.text
 
 
 def test_step_numbers_find_ends(tmp_path):
@@ -98,9 +98,10 @@ def test_a_log_that_is_newest_first_may_stop_within_its_newest_episode(tmp_path)
     [
         ({"t": [0, 1, 1, 2]}, "row 2: step 1 of episode a is repeated"),
         ({"t": [0, 0, 1, 2]}, "step 0 of episode a is repeated"),
-        ({"t": [2, 1, 0, 1]}, "step 1 of episode a is repeated"),
+        ({"t": [2, 1, 0, 1]}, "step 1 of episode a is out of order"),
         ({"t": [0, 1, 2, 2], "dones": [0, 0, 1, 1]}, "row 3: step 2 of episode a is repeated"),
-        ({"t": [3, 2, 1, 0], "dones": [0, 0, 0, 1]}, "step 1 of episode a comes after.*end"),
+        ({"t": [3, 2, 1, 0], "dones": [0, 0, 0, 1]}, "row 3 ends its episode.*rising `time`"),
+        ({"t": [0, 0.5, 0.5, 2]}, "step 0.5 of episode a is repeated"),
     ],
 )
 def test_repeated_and_missing_steps_are_named(log, message, tmp_path):
@@ -109,7 +110,7 @@ def test_repeated_and_missing_steps_are_named(log, message, tmp_path):
 
 
 def test_a_log_that_is_newest_first_needs_ids(tmp_path):
-    with pytest.raises(DataError, match=r"row 1: step 0 comes after step 1.*an id"):
+    with pytest.raises(DataError, match=r"row 1: step 0 is out of order.*`episode`"):
         load(tmp_path, {"t": [1, 0, 1, 0], "dones": [1, 0, 1, 0]})
 
 
@@ -117,14 +118,13 @@ def test_a_log_that_is_newest_first_needs_ids(tmp_path):
     ("ids", "t", "episodes", "warning"),
     [
         ("aaab", [0, 4, 8, 0], [[0, 1, 2], [3]], ""),  # Frames that are skipped.
-        ("aaab", [0.3, 0.1, 0.25, 0.1], [[1, 2, 0], [3]], "if it counts down"),  # A clock.
+        ("aaab", [0.3, 0.1, 0.25, 0.1], [[1, 2, 0], [3]], ""),  # A clock.
         ("aaba", [0, 1, 2, 3], [[0, 1, 3], [2]], ""),  # One count for all.
         ("aabb", [0, 1, 2, 3], [[0, 1], [2, 3]], ""),
-        ("aaaa", [0, 1, 4, 5], [[0, 1, 2, 3]], "step 2 of episode a is missing, and 4 is next"),
-        ("aaaa", [0, 4, 8, 16], [[0, 1, 2, 3]], "step 12 of episode a is missing"),
-        ("aaaa", [0, 0.5, 0.5, 2], [[0, 1, 2, 3]], "step 0.5 of episode a is repeated"),
+        ("aaaa", [0, 1, 4, 5], [[0, 1, 2, 3]], "step 4 of episode a comes after a missing"),
+        ("aaaa", [0, 4, 8, 16], [[0, 1, 2, 3]], "skips: 1, in 1 of 1 episodes"),
         ("aaaa", [0, 1, 0, 1], [[0, 1], [2, 3]], "the start of another episode"),
-        ("aabb", [0, 1, 1, 2], [[0, 1], [2, 3]], "step 0 of episode b is missing"),
+        ("aabb", [0, 1, 1, 2], [[0, 1], [2, 3]], "step 1 of episode b comes after a missing"),
     ],
 )
 def test_other_ways_to_count_steps_are_read(ids, t, episodes, warning, tmp_path, caplog):
@@ -133,9 +133,7 @@ def test_other_ways_to_count_steps_are_read(ids, t, episodes, warning, tmp_path,
 
 
 def test_keys_are_ignored_in_arrays_and_in_spaces():
-    obs, box = {"x": [0.5, 1], "y": [2, 3], "mission": ["go", "stop"]}, spaces.Box(-9, 9, ())
-    with pytest.raises(DataError, match=r"mission.*ignore_keys"):
-        Episodes.from_arrays(obs, [0, 1], [0, 0])
+    obs, box = {"x": [0.5, 1], "y": [2, 3], "mission": ["go", 3]}, spaces.Box(-9, 9, ())
     with pytest.raises(ConfigError, match="Did you mean 'mission'"):
         Episodes.from_arrays(obs, [0, 1], [0, 0], ignore_keys=["mission", "mision"])
     with pytest.raises(ConfigError, match="leaves no observation"):
@@ -259,7 +257,7 @@ def test_actions_said_to_be_in_unit_range_must_be_so_unless_clipped():
 
 
 def test_ids_that_come_back_in_a_later_file_are_joined_aloud(tmp_path, caplog):
-    logs = [{"eps_id": [0, 1], "dones": [done, done]} for done in (0, 1)]
+    logs = [{"eps_id": [0, 1], "terminateds": [done, done]} for done in (0, 1)]
     load(tmp_path, *[log | {"t": [t, t]} for t, log in enumerate(logs)])
     assert not caplog.text
     assert load(tmp_path, *logs)[0] == [[0, 2], [1, 3]]
@@ -334,9 +332,11 @@ def test_named_columns_match_keys_whatever_their_case_and_punctuation(tmp_path):
         Episodes.load(path, observation_space=spaces.Dict(Speed=box, speed=box))
 
 
-@pytest.mark.parametrize(("column", "is_known"), [("step_index", True), ("tick", False)])
-def test_a_newest_first_log_is_ordered_or_draws_a_warning(column, is_known, tmp_path, caplog):
-    rows = [f"{i},{t},{t},0,1,{int(t == 2)}" for i in (2, 1) for t in (2, 1, 0)]
-    (tmp_path / "a.csv").write_text("\n".join([f"episode,{column},obs,action,reward,done", *rows]))
-    assert (Episodes.load(tmp_path / "a.csv").returns.tolist() == [3, 3]) == is_known
-    assert ("newest first" in caplog.text) != is_known
+def test_a_newest_first_log_with_no_clock_is_refused(tmp_path):
+    with pytest.raises(DataError, match="newest first"):
+        load(tmp_path, {"eps_id": [2, 2, 2, 1, 1], "terminateds": [1, 0, 0, 1, 0]})
+
+
+def test_a_clock_that_restarts_at_each_end_is_not_sorted(tmp_path):
+    log = {"eps_id": [1] * 5, "t": [0.1, 0.3, 0.2, 0.4, 0.5], "terminateds": [0, 1, 0, 0, 1]}
+    assert load(tmp_path, log)[0] == [[0, 1], [2, 3, 4]]

@@ -141,7 +141,7 @@ SAME = {
     "spaces": CSV.replace(",", ", "),
     "quoted": quoted(CSV).replace("1250.5", "1,250.5"),
     "european": "sep=;\n" + european(CSV),
-    "negatives": CSV.replace("-2.0", "(2.0)").replace("-0.75", "\N{MINUS SIGN}0.75"),
+    "minus": CSV.replace("-0.75", "\N{MINUS SIGN}0.75"),
     "case": CSV.upper().replace("OBS_", "Obs "),
     "empty": CSV.replace("\n", ",\n") + ",,,,,,,\n \n",
     "reversed": "\n".join(",".join(line.split(",")[::-1]) for line in CSV.splitlines()),
@@ -149,7 +149,6 @@ SAME = {
     "lists": re.sub(r"\n(\d),(.*?),(.*?),", r'\n\1,"[\2, \3]",', CSV).replace("_0,obs_1", ""),
     "printed": re.sub(r"\n(\d),(.*?),(.*?),", r"\n\1,[ \2  \3],", CSV).replace("_0,obs_1", ""),
     "json comment": "// log\n" + JSON.replace("\n", "\r\n\r\n"),
-    "json commas": JSON.replace("}\n", ",},\n"),
     "json text": re.sub(r"-?\d[\d.]*", r'"\g<0>"', JSON),
     "json array": json.dumps(files.rows(STEPS)),
     "json one policy": json.dumps(
@@ -182,7 +181,6 @@ GRID = np.arange(60).reshape(2, 30) * 1e5 - 0.5
         ("(1,2)", [1, 2]),
         ("(0.5,)", [0.5]),
         ("(14, 10, False)", [14, 10, 0]),
-        ("(1,250.5)", [-1250.5]),
         ("[ True False]", [1, 0]),
         ("[+1.e-01 -2.e+00]", [0.1, -2]),
         ("np.float32(-0.5)", [-0.5]),
@@ -217,7 +215,7 @@ def test_printed_cells_are_read_in_other_formats_too(path):
         ("array([nan, 1.])", "finite numbers"),
         ("(1, 2", "not a whole list"),
         ("[1 - 2]", "not a whole list"),
-        ("exit(1)", "not a whole list"),
+        ("array(exit(1))", "not a whole list"),
         ("[" * 5000, "not a whole list"),
     ],
     ids=lambda value: value[:12],
@@ -247,7 +245,7 @@ def test_d3rlpys_whole_floats_are_discrete_unless_marked(kind, actions, mark, sp
 
 
 @pytest.mark.parametrize("kind", ["minari", "json", "parquet", "hdf5", "csv", "csv-dicts"])
-def test_a_key_of_text_is_ignored_or_its_fix_is_named(kind, path):
+def test_a_key_of_text_is_a_category_or_is_ignored(kind, path):
     obs = {"x": np.float32([[0.5], [1], [2]]), "mission": ["go on, 1.5"] * 3}
     rows = [{"x": x.tolist(), "mission": "go on, 1.5"} for x in obs["x"][:2]]
     steps = {"obs": rows, "actions": [0, 1], "rewards": [1.0, 2.0]}
@@ -266,11 +264,39 @@ def test_a_key_of_text_is_ignored_or_its_fix_is_named(kind, path):
         path.write_text("obs_x_0;obs_Mission;action;reward\n0,5;go on.;0;1\n1;stop;1;1\n")
     else:
         write_cells(path, rows)
-    with pytest.raises(DataError, match=r"(?i)mission.*ignore_keys"):
-        Episodes.load(path)
+    if kind == "minari":
+        with pytest.raises(DataError, match=r"mission.*ignore_keys"):
+            Episodes.load(path)
+    else:
+        assert Episodes.load(path).observation_space["mission"].names[0].startswith("go on")
     episodes = Episodes.load(path, ignore_keys=["mission"])
     assert list(episodes.observation_space) == ["x"]
     assert episodes.observations["x"].tolist() == [[0.5], [1]]
+
+
+def test_bytes_of_another_encoding_are_refused_only_where_they_matter(path):
+    text = "obs,action,reward,notes\n1,0,1,\n2,1,1,\u0441\u0431\u043e\u0439\n"
+    path.write_bytes(text.encode("cp1251"))
+    assert Episodes.load(path).rewards.tolist() == [1, 1]
+    with pytest.raises(DataError, match=r"line 3: notes .* Save the file as UTF-8"):
+        Episodes.load(path, columns={"obs": "notes"})
+
+
+def test_a_cell_may_be_longer_than_a_block_and_span_lines(path, monkeypatch):
+    monkeypatch.setattr("tfrl.datasets.readers.csv_rows._BLOCK", 64)
+    vector = np.arange(40_000) + 0.5
+    write_cells(path, [str(vector.tolist()).replace(", 7", ",\n7")] * 3)
+    np.testing.assert_array_equal(Episodes.load(path).observations[[0, -1]], [vector] * 2)
+
+
+def test_a_late_line_of_a_long_file_keeps_its_number(path, monkeypatch):
+    monkeypatch.setattr("tfrl.datasets.readers.csv_rows._BLOCK", 64)
+    rows = "1;0;1;0\n" * 100 + "\n \n;;;\n" + "0,5;0;1;1\n" * 50
+    path.write_text("Title\nobs;action;reward;terminated\n" + rows)
+    assert Episodes.load(path).observations.sum() == 125
+    path.write_text(path.read_text() + "1;0;;1\n")
+    with pytest.raises(DataError, match="line 156: reward is empty"):
+        Episodes.load(path)
 
 
 def test_a_row_of_units_is_skipped_aloud(path, caplog):
@@ -294,29 +320,34 @@ def test_a_first_row_of_words_is_a_step(path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("obs,action,action_mask_0,reward\n1,0,1,1\n", "'action_mask_0'.*obs_action_mask_0"),
-        ("obs,action_0,actionMask0,reward\n1,0,1,1\n", "'actionMask0'.*obs_action_mask_0"),
-        ('{"obs": 1, "actions": 0, "rewards": 1, "action_mask": [1]}', "key action_mask"),
-        (CSV.replace("-2.0", "NaN"), "line 3: reward holds nan"),
-        (CSV.replace("-2.0", "1e39"), "line 3: reward holds 1e.39"),
-        (CSV.replace("-2.0", ""), "line 3: reward is ''"),
-        (CSV.replace("-2.0", "#DIV/0!"), "line 3: reward is '#DIV/0!'"),
+        (CSV.replace("-2.0", "NaN"), "line 3: reward is empty, NaN"),
+        (CSV.replace("-2.0", "1e39"), "line 3: reward is .* too large"),
+        (CSV.replace("-2.0", ""), "line 3: reward is empty"),
+        (CSV.replace("-2.0", "#DIV/0!"), "line 3: reward is empty"),
+        (CSV.replace("-2.0", "(2.0)"), r"line 3: reward is '\(2.0\)', not a plain number"),
+        (CSV.replace("-0.5", "about 1"), "line 3: obs_0 is 'about 1', not a plain number"),
+        ("obs,action,reward\n$5,0,1\n$7,0,1\n", "line 2: obs is '.5', not a plain number"),
+        ("obs,action,reward\n1,0,high\n", "line 2: reward is 'high', not a number"),
+        ("obs,action,reward\nSun,0,1\nsun,0,1\n", "line 3: obs is 'sun', but is 'Sun' elsewhere"),
+        ("t,obs,action,reward\n01/02/2024,1,0,1\n", "line 2: t is '01/02/2024'.*time_format"),
+        (CSV + "Total,1,1,6,1258.25,,\n", "row of totals"),
+        (CSV.replace("episode", "reward"), "two columns called 'reward'"),
         (CSV[:-14], "line 7 has 5 cells"),
         (CSV.replace("True", "2", 1), "line 2: terminated is 2"),
-        (CSV.replace("\n7", "\n"), "line 2: the episode id is missing"),
-        (CSV.replace("reward", "score"), "line 1 has no column for rewards.*'score'"),
-        (CSV.replace("obs_1", "obs_2"), "obs_0, obs_2 skip or repeat"),
-        (CSV.replace("episode", "Reward"), "both 'Reward' and 'reward'"),
+        (CSV.replace("\n7", "\n"), "line 2: episode .* id is missing"),
+        (CSV.replace("reward", "score"), "line 1 has no column for reward.*'score'"),
+        (CSV.replace("obs_1", "obs_2"), "not clear how .'obs_0', 'obs_2'"),
+        (CSV.replace("episode", "Reward"), "'reward' would not be used"),
         ("obs;action;reward\n1;0;1,250\n", "line 2.*decimals or thousands"),
         ("obs;action;reward\n0,5;0;1.5\n", "line 2.*one decimal mark"),
         (CSV.splitlines()[0], "no steps"),
         ("", "is empty"),
         (JSON[:-20], "line 6 is not valid JSON.*cut off"),
-        (JSON.replace("-2.0", "NaN"), "line 2: rewards holds nan"),
-        (JSON.replace("-2.0", "null"), "line 2: rewards must be numbers, but is empty"),
-        (JSON.replace("[0.0, 0.25]", "[0.0]"), r"line 3: obs has shape \(1,\)"),
+        (JSON.replace("-2.0", "NaN"), "line 2: rewards is empty, NaN"),
+        (JSON.replace("-2.0", "null"), "line 2: rewards is empty"),
+        (JSON.replace("}\n", ",}\n"), "line 1 is not valid JSON.*trailing comma"),
+        (JSON.replace("[0.0, 0.25]", "[0.0]"), r"line 3: obs is \[0.0\], but must be shaped"),
         ('{"obs": [[1], [2]], "actions": [0], "rewards": [1, 1]}', "line 1, row 1.*unequal"),
-        ('{"obs": 1, "actions": 0, "rewards": 1, "agent_index": 1}', "second agent"),
         ('{"policy_batches": {"a": {}, "b": {}}}', "2 policies"),
         ("[" * 100_000, "nested too deeply"),
         ('{"actions":0,"rewards":1,"obs":' + '{"a":' * 40 + "1" + "}" * 41, "more than 16 deep"),
@@ -336,7 +367,7 @@ def test_nan_in_a_binary_format_is_refused_with_its_row(kind, path):
     obs = STEPS["obs"].copy()
     obs[1, 1] = np.nan
     WRITERS[kind](path, STEPS | {"obs": obs})
-    with pytest.raises(DataError, match=r"log.*(row 1|episode 1, row 0): obs\w* holds nan"):
+    with pytest.raises(DataError, match=r"log.*(row 1|episode 1, row 0): obs\w* is empty, NaN"):
         Episodes.load(path)
 
 

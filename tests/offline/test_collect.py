@@ -10,6 +10,8 @@ import pytest
 import tfrl
 from tests.offline.tasks import Match, RightOnce, always_right
 from tfrl.analysis.collecting import collect
+from tfrl.specs.description import Description
+from tfrl.specs.task import Task
 
 TASKS = "tests.offline.tasks"
 
@@ -56,6 +58,45 @@ def test_an_environment_registered_by_its_class_is_collected(tmp_path, monkeypat
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     collect(always_right, tmp_path, 2, env=spec.id)
     assert tfrl.Episodes.load(tmp_path).returns.tolist() == [6, 6]
+
+
+class Secretive(Match):
+    def __init__(self, token="", level="", game=""):
+        super().__init__()
+
+
+def test_text_in_arguments_is_recorded_only_if_it_is_shared(tmp_path, monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Secretive-v0", None)
+    del gymnasium.registry["Secretive-v0"]
+    gymnasium.register("Secretive-v0", f"{__name__}:Secretive", kwargs={"game": "pong"})
+    options = {
+        "env_config": {"token": {"deep": ["hunter2"]}, "level": "cellar"},
+        "wrappers": [{"RecordEpisodeStatistics": {"stats_key": "swordfish"}}],
+    }
+    collect(always_right, tmp_path, 1, env="Secretive-v0", shared_keys=["level"], **options)
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*.*"))
+    assert [x in stored for x in (b"hunter2", b"swordfish", b"cellar", b"pong")] == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("acts", "explore"), [("greedy", None), ("sampled", None), ("sampled", False)]
+)
+def test_probabilities_are_those_of_the_actions_as_they_were_chosen(acts, explore, tmp_path):
+    def run(signature, inputs):
+        if signature == "serving_default":
+            return {"action": [0], "next_state": [[0]]}
+        action = int(inputs["noise"][0, 0] < 0.25)
+        return {"action": [action], "next_state": [[0]], "log_prob": np.log([0.75 - action / 2])}
+
+    sizes = {"state_size": 1, "noise_size": 1, "reads_reward": False, "extra_inputs": {}}
+    policy = tfrl.Policy(Description(task=Task.of(Match()), algo="ppo", acts=acts, **sizes), run)
+    collect(policy, tmp_path, 4, env=Match, seed=0, explore=explore)
+    data, samples = tfrl.Episodes.load(tmp_path), acts == "sampled" and explore is None
+    assert data.actions.any() == samples
+    np.testing.assert_allclose(data.action_probs, 0.75 - data.actions / 2 if samples else 1)
+    assert data.has_final.all()
+    final = minari.MinariDataset(tmp_path / "data")[3].observations[-1]
+    assert data.final_observations[3] == final != data.observations[-1]
 
 
 def run(*arguments):

@@ -18,6 +18,11 @@ def define_flags() -> None:
     flags.DEFINE_string("policy", None, "A run, a checkpoint, an export, or module:callable.")
     flags.DEFINE_string("out", None, "A new folder for the data set.")
     flags.DEFINE_integer("episodes", 100, "The number of episodes to record.")
+    flags.DEFINE_list(
+        "shared_keys",
+        [],
+        "Keys of env_config or of wrappers' arguments whose text may be recorded.",
+    )
     common.define_play_flags()
 
 
@@ -26,6 +31,7 @@ def main() -> None:
         common.required("policy"),
         common.required("out"),
         FLAGS.episodes,
+        shared_keys=FLAGS.shared_keys,
         **common.play_options(),
     )
     print(

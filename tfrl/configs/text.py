@@ -167,7 +167,9 @@ def read(path: str | Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than a config's limit of {MAX_BYTES} bytes.")
-    values = parse(open_text(io.BytesIO(data)).read().removeprefix("\ufeff"), path)
+    values = parse(open_text(io.BufferedReader(io.BytesIO(data)), "replace").read(), path)
+    if "\ufffd" in repr(values) and "\ufffd".encode() not in data:
+        raise ConfigError(f"{path} has a value that is not UTF-8. Save the file as UTF-8.")
     if values is not None and not isinstance(values, dict):
         raise ConfigError(f"{path} should hold settings as `key: value` lines.")
     values = {str(key): value for key, value in (values or {}).items()}

@@ -2,23 +2,32 @@
 
 import dataclasses
 import functools
+import logging
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from tfrl.base.errors import ConfigError, DataError
-from tfrl.datasets import columns, fitting
-from tfrl.datasets.columns import Chunk, RawChunk, Tree
+from tfrl.base.errors import ConfigError, DataError, Error
+from tfrl.configs.offline import checked_columns
+from tfrl.datasets import fitting
+from tfrl.datasets.assembling import assemble
+from tfrl.datasets.columns import Tree, own_chunk, rows_from
 from tfrl.datasets.ignoring import KeyFilter
+from tfrl.datasets.mapping import DoubtError
 from tfrl.datasets.readers import arrays, opening
-from tfrl.datasets.table import TableBuilder
+from tfrl.datasets.table import Table
+from tfrl.specs.names import names_of
 from tfrl.specs.spaces import Layout
 
 PathLike = str | os.PathLike[str]
+NO_ENDS = (
+    "In `columns`, name the `episode` id or the `terminated` flag, or give `terminated: true` if "
+    "each row is an episode. Or set episode_length to cut the log into episodes."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +41,11 @@ class Episodes:
       terminated: `[steps]`, true on the last row of an episode that came to its own end.
       truncated: `[steps]`, true on the last row of any other finished episode.
       ends: `[episodes]`, one past the last row of each episode, finished or not.
+      final_observations: `[episodes, ...]`, what followed each episode's last action.
+      has_final: `[episodes]`, false where the log lacks that, and the last observation stands in.
+      action_probs: `[steps]`, the logging policy's probability of each action, or its density.
+        It is NaN where the log has a gap, and None if the log has no such column.
+      roles: The role of each column that was read, or `ignored`.
     """
 
     observations: Tree
@@ -40,6 +54,11 @@ class Episodes:
     terminated: np.ndarray
     truncated: np.ndarray
     ends: np.ndarray
+    final_observations: Tree
+    has_final: np.ndarray
+    action_probs: np.ndarray | None
+    roles: dict[str, str]
+    columns: dict[str, Any]  # The mapping that was given, and the categories that were found.
     observation_space: spaces.Space
     action_space: spaces.Space
     source: str  # For messages.
@@ -55,6 +74,8 @@ class Episodes:
         truncated: Any = None,
         *,
         episode_ids: Any = None,
+        next_observations: Any = None,
+        action_probs: Any = None,
         episode_length: int | None = None,
         observation_space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
@@ -64,11 +85,14 @@ class Episodes:
 
         Args:
           observations: An array, list or data frame; for a nested space, a dict or tuple of them.
+            A data frame keeps the names of its columns, and text becomes categories.
           actions: The actions, in the same form.
           rewards: The reward for each step's action.
           terminated: True on a step that ended its episode in a terminal state.
           truncated: True on a step where the episode was cut off, as by a time limit.
           episode_ids: The episode of each row, instead of the flags or in addition to them.
+          next_observations: What followed each action. Each episode's last is kept.
+          action_probs: The probability with which each action was chosen.
           episode_length: Ends an episode after this many steps, for logs that mark no ends.
             In a file whose only flag is `done`, an episode of this length counts as truncated.
           observation_space: By default, it is inferred from the observations.
@@ -83,89 +107,88 @@ class Episodes:
           DataError: The arrays are empty or inconsistent, or do not fit their spaces.
           ConfigError: `episode_length` is not a positive integer.
         """
-        given = {"obs": observations, "actions": actions, "rewards": rewards}
-        optional = {"terminated": terminated, "truncated": truncated, "id": episode_ids}
+        optional = {"terminated": terminated, "truncated": truncated, "episode": episode_ids}
+        optional |= {"next_obs": next_observations, "action_prob": action_probs}
+        given = {"obs": observations, "action": actions, "reward": rewards}
         given |= {role: values for role, values in optional.items() if values is not None}
-        source = "the arrays"
-        raw = RawChunk({role: role for role in given}, given.get, columns.rows_from(source, 0))
-        keys = KeyFilter(ignore_keys)
-        files = [(source, [keys.gather(raw)])]
-        return cls._join(files, keys, source, episode_length, observation_space, action_space)
+        table = Table({}, KeyFilter(ignore_keys))
+        table.add(own_chunk(given, rows_from("the arrays", 0)))
+        return cls._from(table, "the arrays", episode_length, observation_space, action_space)
 
     @classmethod
     def load(
         cls,
-        path: PathLike | Iterable[PathLike],
+        path: Any,
         *,
+        columns: Mapping[str, Any] | None = None,
         episode_length: int | None = None,
         observation_space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
         ignore_keys: Iterable[Any] = (),
     ) -> "Episodes":
-        """Reads a file, a folder, a glob or a list of them, and detects the format.
+        """Reads logged episodes, and detects their format.
 
         The other arguments are those of `from_arrays`.
+
+        Args:
+          path: A file, a folder, a glob, a list of those, or a data frame.
+          columns: What each column is, as in `{"obs": ["Stock", "Sold"], "action": "Order",
+            "reward": "Margin", "episode": "Site", "time": "Date"}`. A role that you leave out is
+            found by its usual name.
 
         Returns:
           The episodes.
 
         Raises:
-          DataError: No file matches, or one cannot be read or has invalid data.
+          DataError: No file matches, one cannot be read or has invalid data, or a column that
+            would not be used could change the result. The message then has the `columns` to give.
+          ConfigError: `columns` or `episode_length` is invalid.
         """
-        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-        names = [os.fspath(each) for each in paths]
-        source = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
-        keys = KeyFilter(ignore_keys)
-        files = opening.read(names, keys.gather)
-        return cls._join(files, keys, source, episode_length, observation_space, action_space)
+        if hasattr(path, "columns"):
+            source, fill = "the data frame", functools.partial(arrays.read_frame, path)
+        else:
+            paths = [path] if isinstance(path, str | os.PathLike) else path
+            names = [os.fspath(each) for each in paths]
+            source = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+            fill = functools.partial(opening.read, names)
+        keys, given = KeyFilter(ignore_keys), checked_columns({} if columns is None else columns)
+        doubt = None
+        for _ in range(10):  # A proposed mapping is tried out, so that it works at the first paste.
+            try:
+                fill(table := Table(doubt.columns if doubt else given, keys))
+                if not doubt:
+                    return cls._from(table, source, episode_length, observation_space, action_space)
+                assemble(table, episode_length, source)
+            except DoubtError as more:
+                doubt = DoubtError((doubt.reasons if doubt else []) + more.reasons, more.columns)
+                continue
+            except Error:
+                if not doubt:
+                    raise
+            break
+        assert doubt
+        raise doubt from None
 
     @classmethod
-    def _join(
-        cls,
-        files: Iterable[tuple[str, Iterable[Chunk]]],
-        keys: KeyFilter,
-        source: str,
-        length: int | None,
-        obs_space: spaces.Space | None,
-        action_space: spaces.Space | None,
-    ) -> "Episodes":
+    def _from(cls, table: Table, source: str, length: Any, obs: Any, actions: Any) -> "Episodes":
+        """`obs` and `actions` are spaces, or None."""
         if length is not None and not (isinstance(length, numbers.Integral) and length > 0):
             raise ConfigError(f"episode_length must be a positive whole number, not {length!r}.")
-        builder = TableBuilder()
-        for name, chunks in files:
-            builder.add_file(name, chunks)
-        if not builder.rows:
-            raise DataError(f"There are no steps in {source}.")
-        if obs_space is None:
-            keys.require_met(source)
-        obs_space = keys.drop(obs_space)
-        table = builder.table()
-        ends = table.ends
-        if length is not None:
-            timed_out = ends[table.only_done & (np.diff(ends, prepend=0) == length)]
-            table.terminated[timed_out - 1] = False  # They are among the cuts.
-            spans = zip(np.r_[0, ends[:-1]].tolist(), ends.tolist(), strict=True)
-            cuts = np.array(
-                [row for a, b in spans for row in range(a + length, b + 1, length)], int
-            )
-            table.truncated[cuts - 1] = ~table.terminated[cuts - 1]
-            ends = np.union1d(ends, cuts)
-        stated = table.declared or (None, None)
-        inferred = action_space is None and stated[1] is None
-        if obs_space is None:
-            obs_space = fitting.infer(table.obs, "obs") if stated[0] is None else stated[0]
-        if inferred:
-            action_space = fitting.widen_to_mask(fitting.infer(table.actions, "action"), obs_space)
-        elif action_space is None:
-            action_space = stated[1]
-        assert action_space is not None
-        _require_keys(stated, (obs_space, action_space), source)
-        return cls(
-            fitting.conform(table.obs, Layout(obs_space, "obs"), source),
-            fitting.conform(table.actions, Layout(action_space, "action"), source),
-            *(table.rewards, table.terminated, table.truncated, ends),
-            *(obs_space, action_space, source, inferred),
-        )
+        log, stated = assemble(table, length, source), table.declared
+        if obs is None:
+            table.keys.require_met(source)
+            obs = fitting.infer(log.obs, "obs") if stated[0] is None else stated[0]
+        obs, actions = table.keys.drop(obs), stated[1] if actions is None else actions
+        if inferred := actions is None:
+            actions = fitting.widen_to_mask(fitting.infer(log.actions, "action"), obs)
+        fields = _fit(log[:3], stated, (obs, actions), source, table.given) | log.fields
+        if (probs := fields["action_probs"]) is not None:
+            is_discrete = all(field.is_discrete for field in Layout(actions, "action").fields)
+            for row in np.flatnonzero((probs < 0) | ((probs > 1.001) & is_discrete))[:1]:
+                raise DataError(f"{source}, row {row}: {probs[row]:g} is not a probability.")
+        for warning in log.warnings:
+            logging.getLogger("tfrl").warning(warning)
+        return cls(**fields, source=source, inferred=inferred)
 
     def in_spaces(
         self,
@@ -175,20 +198,12 @@ class Episodes:
         ignore_keys: Iterable[Any] = (),
     ) -> "Episodes":
         """The same steps, checked against an environment's spaces and shaped like them."""
-        keys = KeyFilter(ignore_keys)
-        observations, observation_space = keys.drop(self.observations), keys.drop(observation_space)
-        own = self.observation_space, self.action_space
-        _require_keys(own, (observation_space, action_space), self.source)
-        return dataclasses.replace(
-            self,
-            observations=fitting.conform(
-                observations, Layout(observation_space, "obs"), self.source
-            ),
-            actions=fitting.conform(self.actions, Layout(action_space, "action"), self.source),
-            observation_space=observation_space,
-            action_space=action_space,
-            inferred=False,
-        )
+        keys, own = KeyFilter(ignore_keys), (self.observation_space, self.action_space)
+        trees = self.observations, self.actions, self.final_observations
+        obs, actions, finals = map(fitting.with_names, trees, (*own, own[0]))
+        wanted = keys.drop(observation_space), action_space
+        fields = _fit((keys.drop(obs), actions, keys.drop(finals)), own, wanted, self.source, {})
+        return dataclasses.replace(self, **fields, inferred=False)
 
     def save(self, path: PathLike) -> None:
         """Writes one `.npz` file, which `load` and `--data` read back exactly.
@@ -196,12 +211,7 @@ class Episodes:
         Raises:
           DataError: The file cannot be written.
         """
-        cut = np.zeros(self.steps, bool)
-        cut[self.ends[~self.finished] - 1] = True
-        data = {"obs": self.observations, "actions": self.actions, "rewards": self.rewards}
-        data |= {"terminated": self.terminated, "truncated": self.truncated, "cut": cut}
-        own = self.observation_space, self.action_space
-        arrays.write_saved(os.fspath(path), data, *own, inferred=self.inferred)
+        arrays.write_saved(os.fspath(path), self)
 
     def __len__(self) -> int:
         """The number of finished episodes."""
@@ -233,13 +243,20 @@ class Episodes:
         if not len(self):
             raise DataError(
                 f"{self.source} has no finished episode: nothing up to its last row, row "
-                f"{self.steps - 1}, is marked as an end, so no return is known. Add end flags or "
-                "episode ids, or set episode_length to cut the log into episodes."
+                f"{self.steps - 1}, is marked as an end, so no return is known. {NO_ENDS}"
             )
 
 
-def _require_keys(own: Iterable[Any], wanted: Iterable[spaces.Space], source: str) -> None:
-    """A space's keys are sorted, so they give no order in which to fill a vector."""
-    for old, new in zip(own, wanted, strict=True):
-        if isinstance(old, spaces.Dict) and not isinstance(new, spaces.Dict):
-            raise DataError(f"The space of {source} is {old}, which does not fit {new}.")
+def _fit(trees: Any, own: Any, wanted: Any, source: str, given: Any) -> dict[str, Any]:
+    """The fields that hold observations, actions and final observations in the `wanted` spaces."""
+    found = {}
+    for i, (root, name) in enumerate({"obs": "observation", "action": "action"}.items()):
+        # A space's keys are sorted, so only a log's names give an order to fill a vector in.
+        is_unordered = isinstance(own[i], spaces.Dict) and not names_of(own[i])
+        if is_unordered and not isinstance(wanted[i], spaces.Dict):
+            raise DataError(f"The space of {source} is {own[i]}, which does not fit {wanted[i]}.")
+        fit = functools.partial(fitting.conform, Layout(wanted[i], root), source, root in given)
+        found[f"{name}s"], found[f"{name}_space"] = fit(trees[i])
+        if root == "obs":  # A final one may be out of range, as an environment's may.
+            found["final_observations"], _ = fit(trees[2], checks=False)
+    return found

@@ -1,13 +1,15 @@
 """Spaces for data that states none, and data as the arrays of given spaces."""
 
 import logging
+import re
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from tfrl.base.errors import ConfigError, DataError
-from tfrl.datasets.columns import Tree, leaves, map_leaves, match_key
+from tfrl.datasets.columns import Named, Text, Tree, Vector, array_of, leaves, map_leaves
+from tfrl.specs.names import match_part, named, names_of
 from tfrl.specs.spaces import Field, Layout
 
 _log = logging.getLogger("tfrl")
@@ -18,9 +20,16 @@ _BLOCK = 1 << 16  # Rows checked at a time, so that checks take no memory to spe
 def infer(tree: Tree, root: str, key: Any = None) -> spaces.Space:
     """The space that `obs` or `action` arrays seem to come from."""
     if isinstance(tree, dict):
-        return spaces.Dict({name: infer(part, root, name) for name, part in tree.items()})
+        is_flat = key is None and not any(isinstance(x, dict | tuple) for x in tree.values())
+        whole = spaces.Dict({name: infer(part, root, name) for name, part in tree.items()})
+        return named(whole, tree if is_flat else ())
     if isinstance(tree, tuple):
         return spaces.Tuple([infer(part, root, index) for index, part in enumerate(tree)])
+    if isinstance(tree, Text):
+        return named(spaces.Discrete(len(tree.names)), tree.names)
+    if isinstance(tree, Vector):
+        vector = infer(tree.array, root, key)
+        return named(vector, tree.names if vector.shape else ())
     shape, kind = tree.shape[1:], tree.dtype.kind
     if key == "action_mask" or (kind == "b" and shape):
         return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape or 1)
@@ -71,9 +80,11 @@ def widen_to_mask(action_space: spaces.Space, observation_space: spaces.Space) -
             own, sizes = sizes[: field.size], sizes[field.size :]
             counts = np.maximum(field.counts, np.reshape(own, field.shape))
             kind: Any = spaces.MultiDiscrete if field.shape else spaces.Discrete
-            part = kind(counts, start=part.start)
+            if field.categories and counts != field.counts:
+                raise DataError("List every action under `categories`, in the order of the mask.")
+            part = named(kind(counts, start=part.start), names_of(part))
         parts.append(part)
-    return _as_space(layout.nest(parts))
+    return named(_as_space(layout.nest(parts)), layout.names)
 
 
 def _as_space(tree: Tree) -> spaces.Space:
@@ -86,47 +97,104 @@ def _blocks(array: np.ndarray) -> list[np.ndarray]:
     return [array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK)]
 
 
-def conform(tree: Tree, layout: Layout, source: str) -> Tree:
-    """`tree` in the shapes and types of a space, or a `DataError` that says why it is not."""
-    rows, fields = len(leaves(tree)[0]), layout.fields
-    shapes = map_leaves(lambda x: list(x.shape[1:]), tree)
-    wanted = layout.space if isinstance(layout.space, spaces.Dict) else ()
-    has_more = layout.root == "obs" and isinstance(tree, dict) and len(tree) > len(wanted) > 0
+def require_supported(declared: tuple[Any, Any], place: str) -> None:
+    for space, root in zip(declared, ("obs", "action"), strict=True):
+        try:
+            if space is not None:
+                Layout(space, root)
+        except ConfigError as error:  # There is no environment here to wrap.
+            raise DataError(f"{place}: {re.sub(r' Wrap the.*?Tuple.', '', str(error))}") from None
+
+
+def with_names(tree: Tree, space: Any) -> Tree:
+    """The arrays of a space, with the names that it keeps."""
+    names = names_of(space)
+    if isinstance(space, spaces.Dict):
+        return {key: with_names(tree[key], space[key]) for key in names or tree}
+    if names and isinstance(space, spaces.Discrete):
+        return Text(tree - space.start, names)
+    return Vector(tree, names) if names else tree
+
+
+def aligned(vector: Vector, names: list[str], place: str, may_rename: bool = False) -> np.ndarray:
+    """The elements in the order of `names`. Other names may take the places of missing ones."""
+    own = vector.names if vector.names == names else [match_part(x, names) for x in vector.names]
+    if len(own) == len(names) and all(
+        x == y or (may_rename and x not in names) for x, y in zip(own, names, strict=True)
+    ):
+        return vector.array
+    if sorted(own) != sorted(names):
+        raise DataError(f"{place} has the columns {vector.names}, where {names} are expected.")
+    return np.hstack([vector.array[:, np.equal(own, name)] for name in dict.fromkeys(names)])
+
+
+def conform(
+    layout: Layout, source: str, may_rename: bool, tree: Tree, checks: bool = True
+) -> tuple[Tree, spaces.Space]:
+    """`tree` in the shapes and types of a space, and that space with the data's names."""
+    rows, fields, nested = len(array_of(leaves(tree)[0])), layout.fields, layout.fields[0].path
+    space: Any = layout.space
+    form = getattr(tree, "names", None) or map_leaves(lambda x: [*array_of(x).shape[1:]], tree)
+    is_dict = isinstance(space, spaces.Dict)
+    has_more = layout.root == "obs" and is_dict and len(form) > len(space)
     misfit = DataError(
-        f"{source}: {layout.root} has shape {shapes}, which does not fit the space {layout.space}."
+        f"{source}: {layout.root} has shape {form}, which does not fit the space {space}."
         + " Name the keys to leave out in ignore_keys." * has_more
     )
-    nested = isinstance(layout.space, spaces.Dict | spaces.Tuple)
     if isinstance(tree, dict) and not nested:  # Named columns, for a vector.
-        if not all(isinstance(x, np.ndarray) and x.ndim <= 2 for x in tree.values()):
+        parts = {str(key): _numbered(x, None, checks) for key, x in tree.items()}
+        if not all(isinstance(x, np.ndarray) and x.ndim <= 2 for x in parts.values()):
             raise misfit
-        tree = np.column_stack(list(tree.values()))
-    if isinstance(tree, np.ndarray) and (nested or tree[0].size != fields[0].size):
-        arrays = _split(tree.reshape(rows, -1), fields)
+        names = [key for key, x in parts.items() for _ in range(x[0].size)]
+        tree = Vector(np.column_stack(list(parts.values())), names)
+    if isinstance(tree, Vector) and is_dict:
+        tree = {key: tree.array[:, np.equal(tree.names, key)] for key in tree.names}
+    elif isinstance(tree, Vector) and space.shape == (len(tree.names),):
+        space = named(space, layout.names or tree.names)
+        tree = aligned(tree, names_of(space), source, may_rename)
+    flat = array_of(tree)
+    if isinstance(flat, np.ndarray) and (nested or flat[0].size != fields[0].size):
+        order = layout.in_order
+        pieces = dict(zip(order, _split(flat.reshape(rows, -1), order), strict=False))
+        found = [pieces[field] for field in fields if pieces]
     else:
         try:
-            arrays = [_follow(tree, field.path) for field in fields]
+            found = [_follow(tree, field.path) for field in fields]
         except (KeyError, IndexError, TypeError):
             raise misfit from None
-        each_once = sorted(map(id, arrays)) == sorted(map(id, leaves(tree)))
-        arrays = arrays if each_once else []
-    if not arrays:
+        found = found if sorted(map(id, found)) == sorted(map(id, leaves(tree))) else []
+    if not found:
         raise misfit
     result = []
-    for field, array in zip(fields, arrays, strict=True):
+    for field, leaf in zip(fields, found, strict=True):
+        array = _numbered(leaf, field, checks)
         if not isinstance(array, np.ndarray) or array[0].size != field.size:
             raise misfit
         if array[0].squeeze().ndim > 1 and array.shape[1:] != field.shape:  # Channels first, say.
             raise misfit
-        result.append(_cast(array.reshape(rows, *field.shape), field, source))
-    return layout.nest(result)
+        result.append(_cast(array.reshape(rows, *field.shape), field, source, checks))
+    return layout.nest(result), space
+
+
+def _numbered(leaf: Any, field: Field | None, warns: bool) -> Any:
+    """Categories as the numbers that a field has for them, or else in their own order."""
+    if not isinstance(leaf, Text):
+        return array_of(leaf)
+    if field and field.categories:
+        return np.array([field.index(name) for name in leaf.names])[leaf.array]
+    if leaf.column and warns:
+        _log.warning(
+            f"The values of {leaf.column} are numbered in the order {leaf.names}. If the "
+            "environment has another, list them under `categories` in `columns`."
+        )
+    return leaf.array + (field.starts if field else 0)
 
 
 def _follow(tree: Tree, path: tuple[Any, ...]) -> Tree:
     for key in path:
-        if isinstance(tree, np.ndarray):
+        if isinstance(tree, np.ndarray | Named):
             raise KeyError(key)
-        tree = tree[match_key(key, tree) if isinstance(tree, dict) and key not in tree else key]
+        tree = tree[match_part(key, tree) if isinstance(tree, dict) else key]
     return tree
 
 
@@ -149,10 +217,10 @@ def _split(flat: np.ndarray, fields: list[Field]) -> list[np.ndarray]:
     return arrays
 
 
-def _cast(array: np.ndarray, field: Field, source: str) -> np.ndarray:
+def _cast(array: np.ndarray, field: Field, source: str, checks: bool) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         result = array.astype(field.dtype, copy=False)
-    if field.dtype.kind == "f":
+    if field.dtype.kind == "f" or not checks:
         return result
     for index, (before, after) in enumerate(zip(_blocks(array), _blocks(result), strict=True)):
         if (bad := (before != after) | field.invalid(after)).any():
@@ -162,17 +230,6 @@ def _cast(array: np.ndarray, field: Field, source: str) -> np.ndarray:
                 f"which is not in {field.space}."
             )
     return result
-
-
-def warn_if_normalized(own: list[Field], wanted: list[Field]) -> None:
-    """For a policy whose continuous actions were inferred, about to act in an environment."""
-    for a, b in zip(own, wanted, strict=True):
-        if b.space.is_bounded() and _reach(a) <= 1 and _reach(b) > 1.1:
-            _log.warning(
-                f"The policy's {a.label} stays in [-1, 1], but the environment has {b.space}. If "
-                "-1 and 1 stood for its bounds in the data, train again with --env and "
-                "actions_in_input_normalized=true."
-            )
 
 
 def _reach(field: Field) -> float:

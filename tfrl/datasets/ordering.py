@@ -1,192 +1,188 @@
-"""Which rows of a log make each episode, and in what order, by ids, step numbers and flags."""
+"""Which rows of a log make each episode, and in what order, by ids, times and flags.
 
-import dataclasses
-import logging
-from collections.abc import Callable
+`breaks`, `same` and their like have a place between every two rows.
+"""
+
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfrl.base.errors import DataError
-from tfrl.datasets.columns import natural_key
-
-_log = logging.getLogger("tfrl")
-_RENAME = "or rename the column if it does not count steps."
-# A segment is a stretch of rows that certainly follow one another in one episode. Ids and step
-# numbers are kept for each segment and not for each row, or they would take as much memory as the
-# data. Without such columns, `id` is -1, and the first and last steps, `t0` and `t1`, are NaN.
-SEGMENT = np.dtype(
-    [(name, "i8") for name in ("start", "rows", "file", "id")]
-    + [(name, "f8") for name in ("t0", "t1")]
-    + [(name, "?") for name in ("flagged", "cut", "only_done")]
-)
+from tfrl.datasets.columns import Where, natural_key
 
 
-@dataclasses.dataclass(frozen=True)
-class Names:
-    """What messages call things."""
+class Flag:
+    """The bits that a row may have. A closing row holds nothing but an observation."""
 
-    ids: list[str]
-    files: list[str]
-    row: Callable[[int], str]
-
-    def step(self, segment: np.void, number: float) -> str:
-        episode = f" of episode {self.ids[segment['id']]}" if segment["id"] >= 0 else ""
-        return f"{self.row(segment['start'])}: step {number:.15g}{episode}"
+    TERMINATED, TRUNCATED, DONE, START, CUT, GAP, CLOSING = (1 << bit for bit in range(7))
+    ENDED = TERMINATED | TRUNCATED | DONE
 
 
-def arrange(segments: np.ndarray, names: Names) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The segments in order, each episode's last one, and whether it ends there with no flag."""
-    counted = segments["t1"].max() > segments["t0"].min()  # False for NaN.
-    repeats = segments[:0]
-    if counted and segments["id"].min() >= 0:
-        segments, repeats = _sort_by_step(segments, names)
-    elif segments["id"].min() >= 0:
-        _warn_if_backwards(segments, names)
-    episode = _number_episodes(segments, counted, repeats, names)
-    as_logged = episode[np.argsort(segments["start"])]
-    interleaved = np.count_nonzero(np.diff(as_logged)) > episode.max()
-    order = np.argsort(episode, kind="stable")
-    lasts = np.flatnonzero(np.r_[np.diff(episode[order]) != 0, True])
-    if segments["flagged"].any():  # Then one that has none when its log stops was still running.
-        ends_file = np.r_[np.diff(segments["file"]) != 0, True]
-        implied = ~(segments["flagged"] | ends_file | interleaved)
-    else:
-        implied = np.full(len(segments), len(lasts) > 1)
-    return segments[order], lasts, (implied & ~segments["cut"])[order[lasts]]
+FLAG_OF = {x: getattr(Flag, x.upper()) for x in ("terminated", "truncated", "done", "start", "cut")}
 
 
-def _sort_by_step(segments: np.ndarray, names: Names) -> tuple[np.ndarray, np.ndarray]:
-    """Sorts a log that is out of order. If steps repeat it cannot, and gives those as well."""
-    by_name = sorted(range(len(names.ids)), key=lambda number: natural_key(names.ids[number]))
-    ids, repeats = np.argsort(by_name)[segments["id"]], segments[:0]
-    for files in np.zeros_like(ids), segments["file"]:  # Each file may have its own ids.
-        order = np.lexsort((segments["t0"], ids, files))
-        a, b = order[:-1], order[1:]
-        same = (ids[a] == ids[b]) & (files[a] == files[b])
-        if (overlap := same & (segments["t0"][b] <= segments["t1"][a])).any():
-            repeats = segments[b[overlap]]
-            continue
-        if not (same & (b < a)).any():
-            break
-        if (late := b[same & segments["flagged"][a]]).size:
-            step = names.step(segments[late[0]], segments["t0"][late[0]])
-            raise DataError(f"{step} comes after that episode's end. Correct the flag, {_RENAME}")
-        if not segments["flagged"].any():
-            _log.warning(
-                f"{names.files[0]} is read in the order of its step column, which is not that of "
-                "its rows. Rename the column if it counts down."
-            )
-        segments = segments[order]
-        segments["file"] = files[order]
-        break
-    return segments, repeats
+class Log(NamedTuple):
+    """Rows in the order of their files."""
+
+    flags: np.ndarray
+    ids: Any  # `Text`, or None.
+    time: Any  # Numbers, or None.
+    has_dates: bool
+    files: np.ndarray
+    place: Where
+
+    def step(self, row: int) -> str:
+        time = self.time[row]
+        when = np.datetime64(round(time / 1e6), "s") if self.has_dates else f"step {time:.15g}"
+        episode = f" of episode {self.ids.names[self.ids.array[row]]}" if self.ids else ""
+        return f"{self.place(row)}: {when}{episode}"
 
 
-def _warn_if_backwards(segments: np.ndarray, names: Names) -> None:
-    """With no step column, a log that is newest first shows only in where its end flags are."""
-    _, firsts, counts = np.unique(segments["id"], return_index=True, return_counts=True)
-    ends_at_once = segments["flagged"][firsts] & (segments["rows"][firsts] == 1) & (counts > 1)
-    if ends_at_once.mean() > 0.5 and segments["flagged"].sum() <= len(firsts):
-        _log.warning(
-            f"{names.row(segments['start'][firsts[ends_at_once][0]])} ends its episode, as most "
-            "episodes' first rows do. If the log is newest first, name its step column `step`."
-        )
+class Order(NamedTuple):
+    rows: Any  # The log's rows, episode after episode; a slice if they are so already.
+    ends: np.ndarray  # [episodes], in that order.
+    flags: np.ndarray  # [episodes], of all rows. TRUNCATED is added where an end is implied.
+    skips: np.ndarray  # Rows of the log that come after a missing step.
+    fault: str  # Why the rows cannot be trusted, if so.
+    warnings: list[str]
 
 
-def _number_episodes(
-    segments: np.ndarray, counted: bool, repeats: np.ndarray, names: Names
-) -> np.ndarray:
-    """The episode of each segment, counted in order of first appearance."""
-    by_id = np.argsort(segments["id"], kind="stable")
-    a, b = segments[by_id[:-1]], segments[by_id[1:]]  # b goes on from a, unless something says no.
-    same_id, no_id = a["id"] == b["id"], a["id"] < 0
-    joined = same_id & ~a["flagged"] & ~a["cut"]
-    if counted:
-        may_restart = (b["t0"] < a["t1"]) | no_id | (a["file"] != b["file"])
-        joined &= ~(may_restart & (b["t0"] == segments["t0"].min()))
-        _check_steps(segments, a[same_id], b[same_id], joined[same_id], repeats, names)
+def at(rows: Any, places: Any) -> Any:
+    return places if isinstance(rows, slice) else rows[places]
 
-    across = joined & (a["file"] != b["file"])
-    leaps = across & (np.diff(by_id) != 1)
-    if (same_id & ~joined).any():  # Ids are used again, so each file has its own.
-        joined &= ~leaps
-    elif leaps.any() and not counted:
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    return values[1:] != values[:-1]
+
+
+def arrange(log: Log, length: int | None, has_flag_columns: bool) -> Order:
+    ids = log.ids.array if log.ids else np.zeros(len(log.flags), np.int8)
+    rows, rank = _sort(log, ids)
+    flags, same = log.flags[rows], ~_changes(ids[rows])
+    closing, starts = flags & Flag.CLOSING > 0, flags[1:] & Flag.START > 0
+    has_ends = (flags & Flag.ENDED).any()
+    breaks = flags[:-1] & (Flag.ENDED | Flag.CUT) > 0
+    is_early = breaks & same & closing[1:] & ~starts  # The flag is on the row before a closing one.
+    breaks = (breaks & ~is_early) | np.r_[False, is_early][:-1] | ~same | starts
+    if not (log.ids or has_ends or length):
+        breaks |= closing[:-1]
+    warnings = (_break_at_files if log.time is None else _break_by_time)(log, rows, breaks, same)
+    # Whether an episode that has no flag is finished all the same.
+    is_marked = (log.ids and not has_flag_columns) or (flags & Flag.START).any() or breaks.any()
+    cuts = np.zeros(0, int)
+    if length:
+        edges = itertools.pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(flags)])
+        cuts = np.concatenate([np.arange(a + length, b + 1, length) for a, b in edges])
+        cuts = cuts[~np.r_[closing, False][cuts]]
+        breaks[cuts[cuts < len(flags)] - 1] = True
+    fault = _find_fault(log, rows, breaks, same)
+    skips = cuts[:0] if fault or log.time is None else at(rows, _skips(log, rows, breaks))
+
+    ends = np.r_[np.flatnonzero(breaks) + 1, len(flags)]
+    firsts, order, is_mixed = np.r_[0, ends[:-1]], np.arange(len(ends)), False
+    if not isinstance(rows, slice):
+        low, high = np.minimum.reduceat(rows, firsts), np.maximum.reduceat(rows, firsts)
+        is_mixed = (high - low >= ends - firsts).any()
+        order = np.argsort(low if rank is None else rank[low], kind="stable")
+    own, lengths = np.bitwise_or.reduceat(flags, firsts)[order], (ends - firsts)[order]
+    if has_ends:  # Then one that has no flag when its log stops was still running.
+        is_marked = np.r_[~_changes(log.files[at(rows, ends - 1)][order]), False] & (not is_mixed)
+    is_cut = (np.isin(ends, cuts) | closing[ends - 1])[order] | is_marked
+    own[is_cut & (own & (Flag.ENDED | Flag.CUT) == 0)] |= Flag.TRUNCATED
+    ends = np.cumsum(lengths)
+    if (np.diff(order) != 1).any():
+        rows = rows[np.repeat(firsts[order] - ends + lengths, lengths) + np.arange(len(flags))]
+    return Order(rows, ends, own, skips, fault, warnings)
+
+
+def _sort(log: Log, ids: np.ndarray) -> tuple[Any, Any]:
+    """The rows by id, and by time where that is clear; then also a key to order episodes by."""
+    rows: Any = np.argsort(ids, kind="stable") if (ids[1:] < ids[:-1]).any() else slice(None)
+    if log.time is None:
+        return rows, None
+    t, flags, same = log.time[rows], log.flags[rows], ~_changes(ids[rows])
+    # A clock may start again after an end, unless that is the first row of a log read backwards.
+    is_end = (flags[:-1] & Flag.ENDED > 0) & np.r_[False, same][:-1]
+    falls = same & ~is_end & (flags[1:] & Flag.START == 0) & (t[1:] < t[:-1])
+    if falls.sum() <= (0 if log.ids else len(t) / 4):
+        return rows, None
+    names = log.ids.names if log.ids else [""]
+    rank = np.argsort(sorted(range(len(names)), key=lambda i: natural_key(names[i])))[ids]
+    for shares_ids in (True, False) if log.ids else (False,):  # Each file may have its own.
+        keys = (log.time, rank) if shares_ids else (log.time, log.files, rank)
+        order = np.lexsort(keys)
+        differs = np.any([_changes(key[order]) for key in keys], 0)
+        if (differs | (log.flags[order[1:]] & Flag.GAP > 0)).all():
+            return order, rank if shares_ids else rank + len(names) * log.files.astype(int)
+    return rows, None
+
+
+def _break_by_time(log: Log, rows: Any, breaks: np.ndarray, same: np.ndarray) -> list[str]:
+    """An episode begins where a count starts again, or where a new file goes back in time."""
+    t, across = log.time[rows], _changes(log.files[rows])
+    back = ~breaks & (t[1:] <= t[:-1]) & (log.flags[rows][1:] & Flag.GAP == 0)
+    again = back & (t[1:] == t.min()) & (not (log.ids and log.has_dates))
+    again &= (t[1:] < t[:-1]) | (not (log.ids or log.has_dates))
+    breaks |= again | (back & across)
+    first = at(rows, np.flatnonzero(again & ~across & bool(log.ids))[:1] + 1)
+    return [
+        f"{log.step(x)} is repeated, and taken for the start of another episode." for x in first
+    ]
+
+
+def _break_at_files(log: Log, rows: Any, breaks: np.ndarray, same: np.ndarray) -> list[str]:
+    """Without times, nothing may say whether an episode goes on in a later file."""
+    across, is_reused = _changes(log.files[rows]), same & breaks
+    leaps = ~breaks & across & (not log.ids or (not isinstance(rows, slice) and np.diff(rows) != 1))
+    if log.ids and (is_reused & across).any() and not (is_reused & ~across).any():
+        breaks |= leaps  # Each file has its own ids.
+    elif leaps.any():
         doubt = (
-            f"{names.row(b['start'][leaps][0])} has an episode id that "
-            f"{names.files[a['file'][leaps][0]]} has too, and nothing says whether that is "
-            "one episode or two. Add a step column `t`, or make the ids unique."
+            f"{log.place(at(rows, np.argmax(leaps) + 1))} follows an unfinished episode in an "
+            "earlier file, and nothing says whether that is one episode or two. Give `time` in "
+            "`columns`, or give each episode an id of its own."
         )
-        if not segments["flagged"].any():
+        if log.ids and not (log.flags & Flag.ENDED).any():
             raise DataError(doubt)
-        # Environments that are logged side by side give such files, and rightly so.
-        _log.warning(f"{doubt} It is taken for one, since no flag ends it in the earlier file.")
-    if (guessed := across & no_id).any() and not counted:
-        _log.warning(
-            f"{names.files[a['file'][guessed][0]]} stops within an episode, which is taken to "
-            "go on in the next file. If it does not, add an episode id column."
+        return [f"{doubt} It is taken for one."]
+    return []
+
+
+def _find_fault(log: Log, rows: Any, breaks: np.ndarray, same: np.ndarray) -> str:
+    ended = (flags := log.flags[rows]) & Flag.ENDED > 0
+    heads = np.flatnonzero(np.r_[True, ~same] & np.r_[same, False])  # Of ids with several rows.
+    early = heads[ended[heads] & (flags[heads + 1] & Flag.CLOSING == 0)]
+    least = 2 if isinstance(rows, slice) else 1  # One could be chance, unless sorting did it.
+    if len(early) >= least and len(early) > len(heads) / 2 and ended.sum() <= (~same).sum() + 1:
+        return (
+            f"{log.place(at(rows, early[0]))} ends its episode, as most episodes' first rows do. "
+            "If the log is newest first, give a rising `time` in `columns`."
         )
-    opens = np.r_[True, ~joined]
-    if counted:
-        _warn_of_late_starts(segments[by_id[opens]], segments["t1"][segments["flagged"]], names)
-    first_segment = np.empty(len(segments), np.int64)
-    first_segment[by_id] = by_id[opens][np.cumsum(opens) - 1]
-    return np.unique(first_segment, return_inverse=True)[1]
-
-
-def _check_steps(
-    segments: np.ndarray,
-    a: np.ndarray,
-    b: np.ndarray,
-    joined: np.ndarray,
-    repeats: np.ndarray,
-    names: Names,
-) -> None:
-    """Names steps that go back, repeat or are missing, between segments `a` and `b` of one id.
-
-    A column that mostly rises by 1 counts steps, and a repeat in it is an error. Any other may be
-    a clock, so it draws a warning at most.
-    """
-    jump, within = b["t0"] - a["t1"], (segments["rows"] - 1).sum()
-    ones = within + (joined & (np.abs(jump) == 1)).sum()
-    counts_steps = ones >= max(1, (joined & (jump != 0) & (np.abs(jump) != 1)).sum())
-    in_file = (a["file"] == b["file"]) & (a["id"] >= 0)
-    restarts = ~joined & (b["t0"] == segments["t0"].min())
-
-    wrong = (jump < 0) & joined | (jump <= 0) & ~restarts & (in_file | joined) & (a["id"] >= 0)
-    wrong &= (jump < 0) | counts_steps
-    if (a["id"] < 0).all() and (jump < 0).sum() > within + (jump > 0).sum():  # Newest first.
-        wrong = jump < 0
-    for segment in repeats[np.isin(repeats["id"], b["id"][wrong])][:1]:
-        step = names.step(segment, segment["t0"])
-        raise DataError(f"{step} is repeated. Keep one row for each step, {_RENAME}")
-    for i in np.flatnonzero(wrong)[:1]:
-        raise DataError(
-            f"{names.step(b[i], b['t0'][i])} comes after step {a['t1'][i]:.15g}. Sort the rows, "
-            f"give each episode an id of its own, {_RENAME}"
+    if log.time is None or breaks.all():
+        return ""
+    t = log.time[rows]
+    falls, ties = t[1:] < t[:-1], t[1:] == t[:-1]
+    wrong = (falls | ties) & ~breaks | ties & (t[1:] > t.min()) & same & ended[1:] & ended[:-1]
+    wrong = falls if not log.ids and falls.mean() > 0.5 else wrong
+    for i in np.flatnonzero(wrong & (flags[1:] & Flag.GAP == 0))[:1]:
+        problem = "is repeated" if ties[i] else "is out of order"
+        return (
+            f"{log.step(at(rows, i + 1))} {problem}. Keep one row for each step. In `columns`, "
+            "`episode` keeps sites apart, `terminated: true` makes each row an episode, and "
+            "`ignore` leaves a column out."
         )
-    for segment in b[joined & (jump == 0)][:1]:
-        _log.warning(f"{names.step(segment, segment['t0'])} is repeated. Both rows are kept.")
-    for segment in b[restarts & in_file][:1]:
-        step = names.step(segment, segment["t0"])
-        _log.warning(f"{step} is repeated, and is taken for the start of another episode.")
-
-    rises = jump[joined & (jump > 0)]
-    if not len(rises) or (rises % 1).any():
-        return
-    stride = 1 if counts_steps else rises.min()
-    gaps = joined & (jump > stride)
-    if len(np.unique(segments["t0"])) == len(segments):  # Interleaved episodes may share a count.
-        gaps &= ~np.isin(a["t1"] + 1, segments["t0"])
-    for i in np.flatnonzero(gaps)[np.argsort(~in_file[gaps], kind="stable")][:1]:
-        gap = f"{names.step(b[i], a['t1'][i] + stride)} is missing, and {b['t0'][i]:.15g} is next."
-        _log.warning(f"{gap} The episode is read without it.")
+    return ""
 
 
-def _warn_of_late_starts(firsts: np.ndarray, last_steps: np.ndarray, names: Names) -> None:
-    origin = firsts["t0"].min()
-    late = firsts[firsts["t0"] > origin]
-    # A count that runs on through the log begins most episodes late, or just after another's end.
-    is_rare = 0 < len(late) <= len(firsts) / 2 and late["t0"][0] - 1 not in last_steps
-    if is_rare and late["t0"][0] <= firsts["t1"][firsts["t0"] == origin].max():
-        step = names.step(late[0], origin)
-        _log.warning(f"{step} is missing: the episode begins at step {late['t0'][0]:.15g}.")
+def _skips(log: Log, rows: Any, breaks: np.ndarray) -> np.ndarray:
+    """Where a regular clock misses a step, or a count begins late in a few episodes."""
+    t, firsts = log.time[rows], np.r_[0, np.flatnonzero(breaks) + 1]
+    rises = np.diff(t[: 1 << 16])[~breaks[: (1 << 16) - 1]]
+    stride = np.quantile(rises, 0.5, method="lower") if len(rises) else 0
+    if not stride or np.mean(rises == stride) <= 0.5:
+        return firsts[:0]
+    late = t[firsts] > t.min()
+    reach = np.maximum.reduceat(t, firsts)[~late].max()
+    late &= (t[firsts] <= reach) & (late.mean() <= 0.5) & (not log.has_dates)
+    return np.r_[np.flatnonzero(~breaks & (np.diff(t) > 1.5 * stride)) + 1, firsts[late]]

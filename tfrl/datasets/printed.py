@@ -6,10 +6,10 @@ import json
 import re
 from typing import Any
 
-# Brackets, a call, or parentheses around more than a number: accountants write -2 as (2).
-_PRINTED = re.compile(r"[\[{]|<tf\.|[A-Za-z][\w.]*\(|np\.|\(.*(\[|\(|,\s|,\)$)", re.DOTALL)
-_NO_COMMA = re.compile(r"(?<=[\w.\])])\s+(?=[-+]?[\w.\[(])")
 _WRAPPER = re.compile(r"array|[tT]ensor|Array|(Ordered)?[dD]ict|(u?int|float|bool)\d*_?")
+# Brackets, a call, or parentheses around more than one number: (2) may stand for -2.
+_PRINTED = re.compile(rf"(?s)[\[{{]|<tf\.|np\.|(\w+\.)*({_WRAPPER.pattern})\(|\(.*[\[(,]")
+_NO_COMMA = re.compile(r"(?<=[\w.\])])\s+(?=[-+]?[\w.\[(])")
 _CONSTANTS = {"true": True, "false": False}
 _MAX_LENGTH = 1 << 22  # Python's parser takes hundreds of bytes for each number.
 

@@ -33,6 +33,7 @@ class Steps:
     def __init__(self, episodes: Episodes, task: Task) -> None:
         self.episodes, self.task = episodes, task
         self.obs = task.obs.flatten(episodes.observations, (episodes.steps,))
+        self._finals = task.obs.flatten(episodes.final_observations, episodes.ends.shape)
         self.actions = task.action_vector(task.action.flatten(episodes.actions, (episodes.steps,)))
 
     def blocks(self) -> Iterator[slice]:
@@ -58,20 +59,40 @@ class Steps:
             **fields,
         )
 
+    def as_played(self, index: "EpisodeIndex", places: Any, state: Any, is_new: bool) -> Fragment:
+        """`[T + 1, B]` places as a worker would give them. Each episode's last is its final row."""
+        data = self.episodes
+        episode, size, t = index.find(places % index.size)
+        first = data.starts[episode]
+        rows, is_last = np.minimum(first + t, data.ends[episode] - 1), t == size - 1
+        is_first, is_final = t == 0, first + t > rows
+        is_first[0] |= is_new
+        fragment = self.fragment(
+            rows,
+            state,
+            reward=np.where(t == 0, np.float32(0), data.rewards[first + t - 1]),
+            is_first=is_first,
+            is_last=is_last,
+            mask=~is_last,
+            terminated=is_last & data.terminated[rows],
+        )
+        for leaf, finals in zip(fragment.obs, self._finals, strict=True):
+            leaf[is_final] = finals[episode[is_final]]
+        return fragment
 
-class _EpisodeIndex:
+
+class EpisodeIndex:
     """Some episodes end to end, each followed by `gap` more places."""
 
-    def __init__(self, episodes: Episodes, which: np.ndarray, gap: int) -> None:
-        self.firsts = episodes.starts[which]
-        self.lengths = episodes.ends[which] - self.firsts
-        self.offsets = np.r_[0, np.cumsum(self.lengths + gap)]
+    def __init__(self, episodes: Episodes, which: np.ndarray, gap: Any) -> None:
+        self.which, self.sizes = which, (episodes.ends - episodes.starts + gap)[which]
+        self.offsets = np.r_[0, np.cumsum(self.sizes)]
         self.size = int(self.offsets[-1])
 
     def find(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each place: its episode's first row and length, and how far in it is."""
+        """For each place: its episode, that one's number of places, and how far in it is."""
         index = np.searchsorted(self.offsets, places, "right") - 1
-        return self.firsts[index], self.lengths[index], places - self.offsets[index]
+        return self.which[index], self.sizes[index], places - self.offsets[index]
 
 
 class WindowSampler:
@@ -79,24 +100,23 @@ class WindowSampler:
 
     def __init__(self, steps: Steps, which: np.ndarray, shape: tuple[int, int], seed: int) -> None:
         self._steps, self._shape, self._seed = steps, shape, seed
-        self._index = _EpisodeIndex(steps.episodes, which, 0)
+        self._index = EpisodeIndex(steps.episodes, which, 0)
 
     def sample(self, number: int) -> Windows:
         length, width = self._shape
         places = np.random.default_rng([self._seed, 3, number]).integers(
             self._index.size, size=width
         )
-        first, _, last = self._index.find(places)
+        episode, _, last = self._index.find(places)
         t = last + np.arange(1 - length, 1)[:, None]
-        rows = first + np.maximum(t, 0)
+        rows = self._steps.episodes.starts[episode] + np.maximum(t, 0)
         state, reward = np.zeros((width, 1), np.float32), self._steps.episodes.rewards[rows]
         fragment = self._steps.fragment(rows, state, reward=reward)
         return Windows(fragment, self._steps.returns_to_go[rows], t.astype(np.int32))
 
 
 class FragmentSampler:
-    """`[T + 1, B]` fragments like a worker's. A log has no final observations, so the last one
-    that it has stands in.
+    """`[T + 1, B]` fragments like a worker's.
 
     With a memory, each column reads on from where it was, through episode after episode, and the
     caller hands its state back. Without, each fragment starts anywhere.
@@ -106,26 +126,16 @@ class FragmentSampler:
         self, steps: Steps, which: np.ndarray, shape: tuple[int, int], seed: int, has_memory: bool
     ) -> None:
         self._steps, self._shape, self._seed, self._has_memory = steps, shape, seed, has_memory
-        self._index = _EpisodeIndex(
+        self._index = EpisodeIndex(
             steps.episodes, np.random.default_rng([seed, 4]).permutation(which), 1
         )
 
     def sample(self, number: int, state: np.ndarray, *, from_starts: bool = False) -> Fragment:
         """With `from_starts`, fragment 0 begins where episodes do, so its memory is exact."""
-        (length, width), index, data = self._shape, self._index, self._steps.episodes
+        (length, width), index = self._shape, self._index
         random = np.random.default_rng([self._seed, 3, 0 if self._has_memory else number])
         origins = random.integers(index.size, size=width)
         if self._has_memory:
             origins += number * length - from_starts * index.find(origins)[2]
-        first, steps, t = index.find((origins + np.arange(length + 1)[:, None]) % index.size)
-        rows, is_first, is_last = first + np.minimum(t, steps - 1), t == 0, t == steps
-        is_first[0] |= self._has_memory and number == 0
-        return self._steps.fragment(
-            rows,
-            state,
-            reward=np.where(t == 0, np.float32(0), data.rewards[first + t - 1]),
-            is_first=is_first,
-            is_last=is_last,
-            mask=~is_last,
-            terminated=is_last & data.terminated[rows],
-        )
+        places = origins + np.arange(length + 1)[:, None]
+        return self._steps.as_played(index, places, state, self._has_memory and number == 0)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.datasets.episodes import Episodes
+from tfrl.datasets.episodes import NO_ENDS, Episodes
+from tfrl.specs.spaces import Layout
 
 
 def summarize(episodes: Episodes) -> dict[str, Any]:
@@ -19,7 +20,25 @@ def summarize(episodes: Episodes) -> dict[str, Any]:
         "unfinished_steps": int(lengths[~episodes.finished].sum()),
         "observation_space": " ".join(str(episodes.observation_space).split()),
         "action_space": " ".join(str(episodes.action_space).split()),
+        "columns": {name: role for name, role in episodes.roles.items() if role != "ignored"},
+        "ignored_columns": [name for name, role in episodes.roles.items() if role == "ignored"],
     }
+
+
+def describe_columns(episodes: Episodes) -> list[str]:
+    """A line for each role with its columns, and one for each text column with its categories."""
+    found: dict[str, list[str]] = {}
+    for name, role in sorted(episodes.roles.items(), key=lambda pair: pair[1] == "ignored"):
+        found.setdefault(role, []).append(name)
+    for space, root in (episodes.observation_space, "obs"), (episodes.action_space, "action"):
+        layout = Layout(space, root)
+        found |= {root: list(dict.fromkeys(layout.names))} if space.shape and layout.names else {}
+        for field in (field for field in layout.fields if field.categories):
+            found[f"{field.label} is"] = field.categories[:50] + ["..."] * len(
+                field.categories[50:51]
+            )
+    lines = [f"{role:13} {', '.join(map(str, names))}" for role, names in found.items()]
+    return ["".join(x if x.isprintable() else repr(x)[1:-1] for x in line) for line in lines]
 
 
 def describe(episodes: Episodes) -> str:
@@ -28,6 +47,8 @@ def describe(episodes: Episodes) -> str:
     unfinished = facts["unfinished_steps"]
     note = " (inferred)" if episodes.inferred else ""
     lines = [
+        *describe_columns(episodes),
+        *[""] * bool(episodes.roles),
         f"episodes      {len(episodes)} ({episodes.terminated.sum()} terminated, "
         f"{episodes.truncated.sum()} truncated)",
         f"steps         {episodes.steps}"
@@ -36,7 +57,7 @@ def describe(episodes: Episodes) -> str:
         f"actions       {facts['action_space']}{note}",
     ]
     if not len(episodes):
-        return "\n".join([*lines, "No episode is finished. episode_length cuts a log into some."])
+        return "\n".join([*lines, f"No episode is finished. {NO_ENDS}"])
     lengths = (episodes.ends - episodes.starts)[episodes.finished]
     for label, values in (("length", lengths), ("return", episodes.returns)):
         spread = f"mean {values.mean():.6g}, min {values.min():.6g}, max {values.max():.6g}"

@@ -9,9 +9,10 @@ import numpy as np
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.configs.off_policy import ReplaySettings
 from tfrl.configs.offline import MAX_HORIZON, DTSettings, OfflineConfig
-from tfrl.datasets import streams
+from tfrl.datasets import streams, summary
 from tfrl.datasets.episodes import Episodes
 from tfrl.datasets.fitting import bound_actions
+from tfrl.datasets.mapping import DoubtError, MisfitError
 from tfrl.specs.description import warn_if_far
 from tfrl.specs.task import MASK_KEY, Task
 
@@ -19,35 +20,31 @@ _log = logging.getLogger("tfrl")
 
 
 def load(config: Any, task: Task | None) -> tuple[Episodes, Task]:
-    """The data in the spaces of `task`, or in its own if there is none."""
-    spaces: Any = (
-        {"observation_space": task.obs.space, "action_space": task.action.space} if task else {}
-    )
+    """The data in the spaces of `task` or else its own, and that task with the data's names."""
     if config.data is None:
         raise ConfigError(
             f"{config.algo} learns from logged episodes: give `data`, as --data=PATH."
         )
-    if not isinstance(config.data, Episodes):
-        data = Episodes.load(
-            config.data,
-            episode_length=config.episode_length,
-            ignore_keys=config.ignore_keys,
-            **spaces,
-        )
-    elif config.episode_length:
-        raise ConfigError("Give `episode_length` to Episodes.from_arrays or Episodes.load instead.")
-    else:
-        data = config.data
-        if task or config.ignore_keys:
-            own = {"observation_space": data.observation_space, "action_space": data.action_space}
-            data = data.in_spaces(**(spaces or own), ignore_keys=config.ignore_keys)
-            data = data if task else dataclasses.replace(data, inferred=config.data.inferred)
+    options = {"ignore_keys": config.ignore_keys}
+    if not isinstance(data := config.data, Episodes):
+        data = read(data, task, config.columns, episode_length=config.episode_length, **options)
+    elif config.episode_length or data.columns | config.columns != data.columns:
+        raise ConfigError("Give `columns` and `episode_length` to Episodes.load instead.")
+    elif task:
+        data = data.in_spaces(task.obs.space, task.action.space, **options)
+    elif config.ignore_keys:
+        own = data.in_spaces(data.observation_space, data.action_space, **options)
+        data = dataclasses.replace(own, inferred=data.inferred)
+    for line in summary.describe_columns(data):
+        _log.info("%s", line)
     data.require_finished()
     if data.inferred and config.actions_in_input_normalized:
         raise ConfigError(
             "`actions_in_input_normalized` needs an `env`, whose bounds it scales to."
         )
-    task = task or Task(data.observation_space, data.action_space)
+    log = {"columns": {}, "inferred_actions": data.inferred} | (task.log if task else {})
+    log["columns"] = data.columns or log["columns"]
+    task = Task(data.observation_space, data.action_space, log=log)
     if not data.inferred:
         options = {"normalized": config.actions_in_input_normalized, "clip": config.clip_actions}
         data = dataclasses.replace(
@@ -60,6 +57,21 @@ def load(config: Any, task: Task | None) -> tuple[Episodes, Task]:
         _warn_of_unfinished(data)
     _log.info("Read %d episodes with a mean return of %.4g.", len(data), data.returns.mean())
     return data, task
+
+
+def read(path: Any, task: Task | None, columns: dict[str, Any], **options: Any) -> Episodes:
+    """A file for a policy's task, by `columns` and the mapping that the policy was learned with."""
+    if task:
+        options |= {"observation_space": task.obs.space, "action_space": task.action.space}
+    stored = task.log.get("columns", {}) if task else {}
+    try:
+        return Episodes.load(path, columns=stored | columns, **options)
+    except MisfitError as misfit:  # It may be a file of another kind.
+        own = {key: stored[key] for key in stored.keys() & {"categories"}} | columns
+        try:
+            return Episodes.load(path, columns=own, **options)
+        except DoubtError as doubt:
+            raise doubt if columns else misfit from None
 
 
 def _warn_of_unfinished(data: Episodes) -> None:

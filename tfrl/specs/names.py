@@ -7,7 +7,7 @@ Discrete's categories. Gymnasium has no place for them, so they are an attribute
 import copy
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -26,14 +26,22 @@ def names_of(space: Any) -> list[Any]:
 def match_key(key: Any, keys: Iterable[Any]) -> Any:
     """The one of `keys` that stands for `key`, or else `key` itself.
 
-    JSON and HDF5 have only text for keys, and a column's case, punctuation and prefix may vary.
+    JSON and HDF5 have only text for keys, and a column's case and punctuation may vary.
     """
     if key in (keys := list(keys)):
         return key
-    for form in str, _letters, lambda name: re.sub("^(obs|action)", "", _letters(name)):
+    for form in str, _letters:
         if len(alike := [own for own in keys if form(own) == form(key)]) == 1:
             return alike[0]
     return key
+
+
+def match_part(key: Any, keys: Collection[Any]) -> Any:
+    """Likewise, where the column `obs_speed` stands for the key `speed`."""
+    bare = {re.sub(r"(?i)^(obs|action)_", "", str(own)): own for own in keys}
+    if (found := match_key(key, keys)) in keys:
+        return found
+    return bare.get(match_key(re.sub(r"(?i)^(obs|action)_", "", str(key)), bare), key)
 
 
 def _letters(key: Any) -> str:

@@ -1,108 +1,83 @@
-"""RLlib's JSON: an object on each line, which holds one step or a batch of steps."""
+"""JSON with an object on each line, which holds one step or, as RLlib writes, a batch of steps."""
 
 import functools
-import io
 import itertools
 import json
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from tfrl.base.errors import DataError
-from tfrl.datasets import columns, limits
-from tfrl.datasets.columns import RawChunk
+from tfrl.datasets import limits, mapping
+from tfrl.datasets.columns import Chunk, Roles, lines_at, rows_from
 from tfrl.datasets.readers import packed
 
-_TRAILING_COMMA = re.compile(r",(?=\s*+[\]}])")
-_BETWEEN_VALUES = re.compile(r"(?<=[\]}])[\s,]*+(?=[\[{])")
+
+def read(
+    name: str, file: IO[str], columns: dict[str, Any], budget: limits.Budget
+) -> Iterator[Chunk]:
+    @functools.cache
+    def resolve(*keys: str) -> Roles:
+        return mapping.resolve(keys, columns, name)
+
+    @functools.cache
+    def rewards(*keys: str) -> list[str]:
+        return [key for key in keys if mapping.role_of(key, columns) == "reward"]
+
+    def is_batch(item: tuple[int, Any]) -> bool:
+        return any(packed.is_array(item[1][key]) for key in rewards(*item[1]))
+
+    keys: dict[str, Any] = {}  # A step may lack some.
+    for batches, items in itertools.groupby(_records(name, file), is_batch):
+        for number, batch in items if batches else ():
+            place, roles = f"{name}, line {number}", resolve(*batch)
+            get = functools.partial(_batch_column, batch, roles, place, budget)
+            yield Chunk(roles, get, rows_from(place, 0))
+        while steps := list(itertools.islice(items, limits.CHUNK_ROWS)):
+            keys |= dict.fromkeys(key for _, step in steps for key in step)
+            get = functools.partial(_step_column, steps, name, budget)
+            yield Chunk(resolve(*keys), get, lines_at(name, np.int32([n for n, _ in steps])))
 
 
-def read(name: str, lines: Iterator[str], budget: limits.Budget) -> Iterator[RawChunk]:
-    known: dict[tuple[str, ...], tuple[dict[str, Any], list[str]]] = {}
-    steps: list[dict[str, Any]] = []  # Single steps wait here until they make a chunk.
-    places: list[str] = []
-    waiting: dict[str, Any] = {}
-    for place, record in _records(name, lines):
-        record = _single_agent(record, place)
-        keys = tuple(record)
-        if keys not in known:
-            roles = columns.find_roles(keys, place)
-            known[keys] = roles, columns.used_names(roles)
-        roles, names = known[keys]
-        values = {key: packed.unpack_all(record[key], place, budget) for key in names}
-        rewards = values[roles["rewards"]]
-        is_batch = isinstance(rewards, list) or getattr(rewards, "ndim", 0) > 0
-        if steps and (is_batch or roles != waiting or len(steps) == limits.CHUNK_ROWS):
-            yield _from_steps(waiting, steps, places)
-            steps, places = [], []
-        if is_batch:
-            get = functools.partial(_batch_column, values, roles, len(rewards))
-            yield RawChunk(roles, get, columns.rows_from(place, 0))
-        else:
-            waiting = roles
-            steps.append(values)
-            places.append(place)
-    if steps:
-        yield _from_steps(waiting, steps, places)
+def _batch_column(batch: Any, roles: Roles, place: str, budget: limits.Budget, key: str) -> Any:
+    value = packed.unpack_all(batch[key], place, budget)
+    if isinstance(value, int | str) and key in (*roles.as_text, *roles.watched):  # Given once.
+        return [value] * len(packed.unpack_all(batch[roles.sources["reward"]], place, budget))
+    return value
 
 
-def _batch_column(values: dict[str, Any], roles: dict[str, Any], size: int, name: str) -> Any:
-    value = values[name]
-    # A line that is one episode may give its id once.
-    return [value] * size if name == roles.get("id") and isinstance(value, int | str) else value
+def _step_column(steps: list[Any], name: str, budget: limits.Budget, key: str) -> list[Any]:
+    return [packed.unpack_all(step.get(key), f"{name}, line {n}", budget) for n, step in steps]
 
 
-def _from_steps(roles: dict[str, Any], steps: list[dict[str, Any]], places: list[str]) -> RawChunk:
-    return RawChunk(roles, lambda name: [step[name] for step in steps], places.__getitem__)
-
-
-def _single_agent(record: Any, place: str) -> dict[str, Any]:
-    if isinstance(record, dict) and isinstance(batches := record.get("policy_batches"), dict):
-        if len(batches) != 1:
-            raise DataError(
-                f"{place} holds batches for {len(batches)} policies. tfrl reads the data of one."
-            )
-        (record,) = batches.values()
-    if not isinstance(record, dict):
-        raise DataError(f"{place} must be a JSON object with obs, actions and rewards.")
-    return record
-
-
-def _records(name: str, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
-    """Each value and its place. An array stands for its elements."""
-    by_line = False
-    for number, line in enumerate(lines, 1):
-        if line.isspace():
+def _records(name: str, file: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Each object and its line. An array stands for its elements."""
+    is_first = True
+    for number, line in enumerate(iter(lambda: limits.read_line(file, name), ""), 1):
+        if line.isspace() or (line := line.removeprefix("\ufeff")).startswith(("```", "//")):
             continue
         try:
-            values = [json.loads(line)]
+            try:
+                value = json.loads(line)
+            except json.JSONDecodeError as error:
+                if not is_first or error.pos < len(line.rstrip()):
+                    raise
+                value = json.loads(line + file.read(limits.MAX_LINE))  # Laid out for reading.
         except RecursionError:
             raise DataError(f"{name}, line {number} is nested too deeply to read.") from None
-        except json.JSONDecodeError:
-            # A first line that is not whole begins a document that was laid out for reading.
-            values = _values(name, itertools.chain([line], () if by_line else lines), number)
-        by_line = True
-        records = [x for value in values for x in (value if isinstance(value, list) else [value])]
-        for index, record in enumerate(records):
-            yield f"{name}, line {number}" + f", item {index}" * (len(records) > 1), record
-
-
-def _values(name: str, lines: Iterator[str], number: int) -> list[Any]:
-    """The values from line `number` on, with or without commas between and after them."""
-    buffer = io.StringIO()
-    for line in lines:
-        buffer.write(line)
-        if buffer.tell() > limits.MAX_LINE:
+        except json.JSONDecodeError as error:
             raise DataError(
-                f"{name} does not begin with a whole JSON value on one line, and is past the limit "
-                f"of {limits.MAX_LINE >> 20} MiB for any other layout. Write an object to a line."
-            )
-    text = buffer.getvalue().strip(", \t\n")
-    text = _BETWEEN_VALUES.sub(lambda gap: "," + gap[0].replace(",", ""), text)
-    try:
-        return json.loads(f"[{_TRAILING_COMMA.sub(' ', text)}]")
-    except json.JSONDecodeError as error:
-        raise DataError(
-            f"{name}, line {number + error.lineno - 1} is not valid JSON ({error.msg}). "
-            "If the file was cut off there, remove that line."
-        ) from None
+                f"{name}, line {number + (error.lineno - 1) * is_first} is not valid JSON at "
+                f"column {error.colno} ({error.msg}). Write one object on each line, with no "
+                "trailing comma. If the file was cut off there, remove that line."
+            ) from None
+        is_first = False
+        for record in value if isinstance(value, list) else [value]:
+            if isinstance(record, dict) and isinstance(record.get("policy_batches"), dict):
+                if (count := len(record["policy_batches"])) != 1:
+                    raise DataError(f"{name}, line {number} has {count} policies; tfrl reads one.")
+                (record,) = record["policy_batches"].values()
+            if not isinstance(record, dict):
+                raise DataError(f"{name}, line {number} must be a JSON object of columns.")
+            yield number, record

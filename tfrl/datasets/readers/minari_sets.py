@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from tfrl.base.errors import ConfigError, DataError, import_extra
 from tfrl.datasets import columns, limits
-from tfrl.datasets.columns import RawChunk, Tree
+from tfrl.datasets.columns import Chunk, Tree
 from tfrl.datasets.readers import arrays
 
 _METADATA = "metadata.json"
@@ -27,6 +27,7 @@ class Recording(NamedTuple):
     rewards: np.ndarray  # [steps]
     terminated: bool
     seed: int | None = None
+    action_probs: Any = None  # [steps]
 
 
 def data_folder(path: Path) -> Path | None:
@@ -52,7 +53,7 @@ def local_path(dataset_id: str) -> Path | None:
     return data_folder(root / dataset_id) if re.fullmatch(r"\w[-\w/]*-v\d+", dataset_id) else None
 
 
-def read(folder: Path) -> Iterator[RawChunk]:
+def read(folder: Path) -> Iterator[Chunk]:
     minari = import_extra("minari", "data")
     metadata = json.loads(_metadata(folder))
     if not {"observation_space", "action_space"} <= metadata.keys():
@@ -73,11 +74,14 @@ def read(folder: Path) -> Iterator[RawChunk]:
     total = dataset.total_episodes
     groups = (range(start, min(start + 32, total)) for start in range(0, total, 32))
     for episode in itertools.chain.from_iterable(map(dataset.iterate_episodes, groups)):
-        obs = columns.map_leaves(lambda array: array[:-1], episode.observations)
+        size, infos = len(episode.rewards), episode.infos or {}
+        obs = columns.take(episode.observations, slice(-1))
+        final = columns.map_leaves(lambda array: array[-1:].copy(), episode.observations)
         place, terminated = f"{folder}, episode {episode.id}", episode.terminations[-1:].any()
-        steps += len(episode.rewards)
+        probs = {key: infos[key][-size:] for key in infos.keys() & {"action_prob"}}
+        more, steps = (declared, (np.array([size - 1]), final)), steps + size
         yield arrays.episode_chunk(
-            place, obs, episode.actions, episode.rewards, terminated, declared
+            place, obs, episode.actions, episode.rewards, terminated, *more, **probs
         )
     if steps != dataset.total_steps:
         raise DataError(
@@ -139,7 +143,7 @@ def _check_keys(space: Any) -> None:
 
 
 def _fields(episode: Recording) -> dict[str, Any]:
-    last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
+    last, probs = np.arange(len(episode.rewards)) == len(episode.rewards) - 1, episode.action_probs
     return {
         "seed": episode.seed,
         "observations": episode.observations,
@@ -147,5 +151,5 @@ def _fields(episode: Recording) -> dict[str, Any]:
         "rewards": episode.rewards,
         "terminations": last & episode.terminated,
         "truncations": last & (not episode.terminated),
-        "infos": {},
+        "infos": {} if probs is None else {"action_prob": np.r_[np.nan, probs]},  # Reset is first.
     }

@@ -3,21 +3,21 @@
 import contextlib
 import glob
 import gzip
-import itertools
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from tfrl.base.encoding import open_text
 from tfrl.base.errors import DataError, Error
 from tfrl.datasets import columns, limits
-from tfrl.datasets.columns import Chunk, RawChunk
-from tfrl.datasets.readers import arrays, csv_rows, json_lines, minari_sets, parquet
+from tfrl.datasets.columns import Chunk
+from tfrl.datasets.readers import arrays, json_lines, minari_sets
+from tfrl.datasets.table import Table
 
-File = tuple[str, Iterator[RawChunk]]
+File = tuple[str, Iterator[Chunk]]
 
 # What lies beside data in a folder or an archive, and is not data.
 _CLUTTER = re.compile(
@@ -34,21 +34,24 @@ _UNREAD = {
 }
 
 
-def read(
-    patterns: list[str], gather: Callable[[RawChunk], Chunk]
-) -> Iterator[tuple[str, Iterator[Chunk]]]:
-    """The name and chunks of each file. Use up a file's chunks before taking the next."""
+def read(patterns: list[str], table: Table) -> None:
     for path in [path for pattern in patterns for path in _find(pattern)]:
-        for name, chunks in _guard(str(path), _open_path(path)):
-            yield name, _guard(name, map(gather, chunks))
+        with _naming_errors(str(path)):
+            for name, chunks in _open_path(path, table.given):
+                table.file_starts.append(table.rows)
+                with _naming_errors(name):
+                    for chunk in chunks:
+                        table.add(chunk)
 
 
-def _open_path(path: Path) -> Iterator[File]:
+def _open_path(path: Path, given: Any) -> Iterator[File]:
     if path.is_dir():
         yield str(path), minari_sets.read(path)
     else:
         with path.open("rb") as stream:
-            yield from _open(str(path), stream, limits.Budget(str(path), path.stat().st_size))
+            yield from _open(
+                str(path), stream, given, limits.Budget(str(path), path.stat().st_size)
+            )
 
 
 def _find(pattern: str) -> list[Path]:
@@ -84,7 +87,9 @@ def _walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
                 yield from _walk(child, above | {path.resolve()})
 
 
-def _open(name: str, stream: IO[bytes], budget: limits.Budget, depth: int = 0) -> Iterator[File]:
+def _open(
+    name: str, stream: IO[bytes], given: Any, budget: limits.Budget, depth: int = 0
+) -> Iterator[File]:
     head = stream.read(4096)
     stream.seek(0)
     if depth > 3:
@@ -94,21 +99,25 @@ def _open(name: str, stream: IO[bytes], budget: limits.Budget, depth: int = 0) -
             while block := inner.read(1 << 20):  # Measured first, as parsing is far slower.
                 budget.spend(len(block))
             inner.seek(0)
-            yield from _open(name, inner, budget, depth + 1)  # type: ignore[arg-type]
+            yield from _open(name, inner, given, budget, depth + 1)  # type: ignore[arg-type]
     elif head.startswith(b"PK\x03\x04"):
-        yield from _open_zip(name, stream, budget, depth)
+        yield from _open_zip(name, stream, given, budget, depth)
     elif head.startswith(b"\x89HDF"):
-        yield name, arrays.read_hdf5(name, stream, budget)
+        yield name, arrays.read_hdf5(name, stream, given, budget)
     elif head.startswith(b"PAR1"):
-        yield name, parquet.read(name, stream, budget)
+        from tfrl.datasets.readers import arrow  # Arrow takes a while to load.
+
+        yield name, arrow.read_parquet(name, stream, given, budget)
     else:
         for magic, what in _UNREAD.items():
             if head.startswith(magic):
                 raise DataError(f"{name} is {what}.")
-        yield name, _read_text(name, stream, budget)
+        yield name, _read_text(name, stream, given, budget)
 
 
-def _open_zip(name: str, stream: IO[bytes], budget: limits.Budget, depth: int) -> Iterator[File]:
+def _open_zip(
+    name: str, stream: IO[bytes], given: Any, budget: limits.Budget, depth: int
+) -> Iterator[File]:
     with zipfile.ZipFile(stream) as archive:
         _check_index(archive, stream)
         budget.spend(sum(member.file_size for member in archive.infolist()))
@@ -116,11 +125,11 @@ def _open_zip(name: str, stream: IO[bytes], budget: limits.Budget, depth: int) -
         if "[Content_Types].xml" in members:
             raise DataError(f"{name} is an Excel workbook. Save it as CSV.")
         if members and all(member.endswith(".npy") for member in members):
-            yield name, arrays.read_npz(name, archive)
+            yield name, arrays.read_npz(name, archive, given)
             return
         for member in sorted(members, key=columns.natural_key):
             with archive.open(member) as inner:
-                yield from _open(f"{name}/{member}", inner, budget, depth + 1)
+                yield from _open(f"{name}/{member}", inner, given, budget, depth + 1)
 
 
 def _check_index(archive: zipfile.ZipFile, stream: IO[bytes]) -> None:
@@ -134,34 +143,22 @@ def _check_index(archive: zipfile.ZipFile, stream: IO[bytes]) -> None:
         archive.open(member).close()  # Compares the name with the one beside the data.
 
 
-def _read_text(name: str, stream: IO[bytes], budget: limits.Budget) -> Iterator[RawChunk]:
-    lines = _lines(name, open_text(stream))
-    blanks, first = next(((i, line) for i, line in enumerate(lines) if line.strip()), (0, ""))
-    lines = itertools.chain(itertools.repeat("\n", blanks), [first], lines)
-    if not first:
+def _read_text(name: str, stream: IO[bytes], given: Any, budget: limits.Budget) -> Iterator[Chunk]:
+    start = (file := open_text(stream)).read(1 << 14)
+    file.seek(0)
+    if not start.strip():
         raise DataError(f"{name} is empty.")
-    if re.match(r"\s*(\{|\[\s*([\[{\]]|$))", first):
-        yield from json_lines.read(name, lines, budget)
-    else:
-        yield from csv_rows.read(name, lines)
-
-
-def _lines(name: str, file: IO[str]) -> Iterator[str]:
-    """Comments and code fences are blanked."""
-    if "\0" in file.read(1 << 14):
+    if "\0" in start:
         raise DataError(
             f"{name} is in no format that tfrl reads. Those are Minari, JSON, CSV, Parquet, HDF5 "
             "and .npz, plain or in a zip or gzip file."
         )
-    file.seek(0)
-    for number, line in enumerate(iter(lambda: file.readline(limits.MAX_LINE + 1), ""), 1):
-        if len(line) > limits.MAX_LINE:
-            raise DataError(
-                f"{name}, line {number} is longer than the limit of {limits.MAX_LINE >> 20} MiB. "
-                "Write fewer steps to a line."
-            )
-        line = line.removeprefix("\ufeff")  # On any line, since files may have been joined.
-        yield "\n" if line.startswith(("```", "//")) else line
+    if re.match(r"(\s*(```|//).*\n)*\s*(\{|\[\s*([\[{\]]|$))", start):
+        yield from json_lines.read(name, file, given, budget)
+    else:
+        from tfrl.datasets.readers import csv_rows  # Arrow takes a while to load.
+
+        yield from csv_rows.read(name, file, given)
 
 
 @contextlib.contextmanager
@@ -175,8 +172,3 @@ def _naming_errors(name: str) -> Iterator[None]:
         hint = "" if getattr(error, "filename", None) else " It may be cut off or damaged."
         reason = f"{type(error).__name__}: {str(error)[:300]}"
         raise DataError(f"{name} cannot be read ({reason}).{hint}") from error
-
-
-def _guard(name: str, items: Iterator[Any]) -> Iterator[Any]:
-    with _naming_errors(name):
-        yield from items

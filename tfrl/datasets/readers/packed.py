@@ -64,6 +64,10 @@ def _is_packed(value: Any) -> bool:
     return isinstance(value, str | bytes) and value[:5] in (_PREFIX, _PREFIX.encode())
 
 
+def is_array(value: Any) -> bool:
+    return isinstance(value, list) or _is_packed(value)
+
+
 def unpack_all(value: Any, place: str, budget: limits.Budget) -> Any:
     """`value` with its packed parts as arrays."""
     if _is_packed(value):
