@@ -39,7 +39,7 @@ def _spare_normal(generator: np.random.RandomState) -> memoryview:
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random.normal.__self__  # type: ignore[attr-defined]
 _WORDS, _SPARE = _words(_PYTHON), _spare_normal(_NUMPY)
-_get_bits, _set_bits = np.random.get_bit_generator, np.random.set_bit_generator
+_get_bits, _set_bits = np.random.get_bit_generator, np.random.set_bit_generator  # type: ignore[attr-defined]
 
 
 def current() -> State:

@@ -60,7 +60,7 @@ def _runs(process: psutil.Process) -> bool:
 def main(grace_s: float, parent_id: int, ids: list[int]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler signals every process of a job.
     # Looked up now: psutil then refuses to signal a stranger that has come by the same number.
-    parent, watched = [], []
+    parent, watched = list[psutil.Process](), list[psutil.Process]()
     for pid in (parent_id, *map(abs, ids)):
         with contextlib.suppress(psutil.Error):
             (parent if pid == parent_id else watched).append(psutil.Process(pid))

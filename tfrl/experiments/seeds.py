@@ -106,7 +106,7 @@ def _ending(running: dict[Any, tuple[Seed, Any]]) -> Iterator[None]:
 def _start(seed: Seed, cores: int) -> tuple[Any, Any]:
     context = multiprocessing.get_context("spawn")
     reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=_train, args=(seed, cores, writer))
+    process: Any = context.Process(target=_train, args=(seed, cores, writer))
     process.start()
     writer.close()
     reaper.watch([process.pid], _TO_SAVE_S)
