@@ -92,6 +92,15 @@ def test_noise_that_is_added_to_one_of_gymnasiums_own_repeats(how):
     np.testing.assert_equal(run(), run())
 
 
+@pytest.mark.parametrize(("kind", "count"), [("seeds", 1), ("seeds with None too", 7)])
+def test_only_an_environment_that_needs_them_gets_further_seeds(kind, count):
+    (env,), seeds = maker(kind, [0])(), []
+    reset = env.reset
+    env.reset = lambda seed=None: (seeds.append(seed), reset(seed=seed))[1]
+    rows(LoopBatch([env], TASK, 0, ()))
+    assert len(set(seeds) - {None}) == count
+
+
 def test_each_copy_and_seed_is_made_differently():
     levels = [env.level for seed in (None, 0, 1) for env in maker("draws", range(3), seed)()]
     assert len(set(levels)) == 9

@@ -8,6 +8,7 @@ and `set_state` would take ten times a CartPole step, so their bytes are copied 
 import ctypes
 import random
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,7 @@ class Stream:
         """With no `key`, it is seeded by the operating system."""
         bits = np.random.MT19937([len(key), *key] if key else None)
         python = random.Random(bits.random_raw(4).tobytes())
-        self._spare = python.gauss()  # Seeding drops it, which `was_seeded` sees.
-        self.state: State = bits, bytes(len(_SPARE)), _words(python).tobytes(), self._spare
+        self.state: State = bits, bytes(len(_SPARE)), _words(python).tobytes(), None
 
     def __enter__(self) -> None:
         self._outer = current()
@@ -70,10 +70,18 @@ class Stream:
         self.state = current()
         install(self._outer)
 
-    @property
-    def was_seeded(self) -> bool:
-        """Whether a block may have seeded either generator. `random.gauss` looks the same."""
-        return self.state[0].seed_seq is None or self.state[3] != self._spare
+    def seeds(self, call: Callable[[], object]) -> bool:
+        """Whether `call` seeds either generator. A call to `random.gauss` looks the same."""
+        # Seeding drops NumPy's `seed_seq`, and Python's spare normal. So it is given both.
+        old, spare, words, gauss = self.state
+        bits, mark = type(old)(0), 0.0 if gauss is None else gauss
+        bits.state = old.state
+        self.state = bits, spare, words, mark
+        with self:
+            call()
+            if is_marked := _PYTHON.gauss_next is mark:
+                _PYTHON.gauss_next = gauss
+        return not is_marked or bits.seed_seq is None or self.state[0] is not bits
 
     def to_json(self) -> list[Any]:
         with self:

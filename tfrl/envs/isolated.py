@@ -22,28 +22,25 @@ class Isolated:
     def __init__(self, env: Any) -> None:
         self.env, self.stream = env, Stream()
         self.may_draw = _may_draw(env)
-        # One that calls `np.random.seed(seed)` or `default_rng(seed)` may do so with None too, and
-        # then be seeded by the operating system. So it gets a seed for every episode.
+        # One that calls `np.random.seed(seed)` or `default_rng(seed)` with None too is then seeded
+        # by the operating system. So it gets a seed for every episode.
         self.next_seed: int | None = None
-        self._untried: int | None = None  # The last seed, until there has been a reset without.
+        self.untried: int | None = None  # The last seed, until there has been a reset without.
 
     def reset(self, **options: Any) -> Any:
         if (seed := options.get("seed")) is not None:
-            self.stream = Stream(seed)
+            self.stream, self.next_seed, self.untried = Stream(seed), None, seed
             with self.stream, reaper.watching_children():
-                outcome = self.env.reset(**options)
-            self.next_seed, self._untried = _after(seed) if self.stream.was_seeded else None, seed
-            return outcome
-        seed, self._untried = self._untried, None
-        if self.next_seed is None:
-            before = {} if seed is None else dict(generators(self.env))
-            with self.stream:
-                outcome = self.env.reset(**options)
-            if seed is None or all(before.get(k, x) is x for k, x in generators(self.env)):
-                return outcome
-            self.next_seed = _after(seed)  # It has replaced a generator, so that episode is unused.
+                return self.env.reset(**options)
+        if (seed := self.untried) is not None:
+            self.untried, before, outcomes = None, dict(generators(self.env)), []
+            seeds = self.stream.seeds(lambda: outcomes.append(self.env.reset(**options)))
+            if not seeds and all(before.get(path, x) is x for path, x in generators(self.env)):
+                return outcomes[0]
+            self.next_seed = _after(seed)  # That episode would not repeat, so it is not played.
             self.stream = Stream(self.next_seed)
-        options["seed"], self.next_seed = self.next_seed, _after(self.next_seed)
+        if self.next_seed is not None:
+            options["seed"], self.next_seed = self.next_seed, _after(self.next_seed)
         with self.stream:
             return self.env.reset(**options)
 

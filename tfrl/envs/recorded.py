@@ -30,8 +30,11 @@ class _Rewindable(Isolated):
         if "seed" not in options:  # With one, the global generators follow from it.
             if "global" in saved:
                 self.stream.restore(saved["global"])
-                self.next_seed = saved["next_seed"]
-            self.before |= {"global": self.stream.to_json(), "next_seed": self.next_seed}
+                self.next_seed, self.untried = saved["seeds"]
+            self.before |= {
+                "global": self.stream.to_json(),
+                "seeds": [self.next_seed, self.untried],
+            }
         return super().reset(**options)
 
 
