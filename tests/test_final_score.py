@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import signal
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +20,7 @@ from tfrl.training import final_score
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.final_score import EPISODES, HIGH, LOW, MEAN
 from tfrl.training.limits import Limits
+from tfrl.training.signals import OutOfTime
 
 
 def episodes(rewards, length=10):
@@ -28,7 +30,7 @@ def episodes(rewards, length=10):
 def playing_with(greedy, sampled, noise=1.0, lengths=(10, 10)):
     def play(count, seed, explore, max_steps):
         luck = np.random.default_rng([seed, explore]).normal(0, noise, count)
-        return episodes((greedy, sampled)[explore] + luck, lengths[explore])
+        return episodes((greedy, sampled)[explore] + luck, min(lengths[explore], max_steps))
 
     return play
 
@@ -40,6 +42,35 @@ def test_the_better_way_is_scored_within_the_budget(means, acts, budget):
     assert score.acts == acts and score.steps <= budget
     assert 0.7 * min(budget / 10, 100) <= len(score.episodes) <= 100
     assert final_score.keys(score)[MEAN] == pytest.approx(9, abs=1)
+
+
+@pytest.mark.parametrize("budget", [300, 30_000])
+@pytest.mark.parametrize(("lengths", "seen"), [((10**9, 10), episodes([0, 1])), ((10**9,) * 2, [])])
+def test_episodes_that_never_end_stay_within_the_budget(lengths, seen, budget):
+    score = final_score.measure(playing_with(0, 9, lengths=lengths), 0, budget, 2, seen)
+    assert score.acts == "sampled" and score.steps <= budget
+    assert final_score.keys(score)["final/episodes_cut_off"] == (0 if seen else 2)
+
+
+def test_what_was_played_before_the_time_ran_out_counts():
+    def play(count, seed, explore, max_steps):
+        if explore:
+            raise OutOfTime
+        return episodes([3] * count)
+
+    result = final_score.keys(final_score.measure(play, 0, 100, 2, []))
+    assert "scores 3 on the one new episode" in final_score.in_words(result)
+
+
+@pytest.mark.slow
+def test_a_resume_gives_the_score_that_a_signal_prevented(tmp_path, monkeypatch):
+    real, config = Algorithm.train, tiny("a2c", env=Corridor, train_batch_size=400, lr=0)
+    monkeypatch.setattr(Algorithm, "train", lambda x: signal.raise_signal(signal.SIGINT) or real(x))
+    with pytest.raises(KeyboardInterrupt):
+        tfrl.train(config, run_dir=tmp_path, stop_steps=1)
+    assert "acts" not in checkpoint.read(tmp_path).state
+    assert MEAN in tfrl.train(config, run_dir=tmp_path, stop_steps=1, resume=True)
+    assert checkpoint.read(tmp_path).state["acts"] == "sampled"
 
 
 def test_a_tie_is_played_greedily_and_a_tiny_run_plays_three_episodes():
@@ -114,6 +145,8 @@ def test_weights_that_fall_short_train_on(monkeypatch, caplog):
 
     def score_policy(self, least):
         tried.append(self.stats.timesteps)
+        if len(tried) == 1:
+            raise ConnectionError("The simulator has dropped.")
         score = real(self, least)
         return score if tried[-1] >= 600 else score._replace(episodes=episodes([1] * least))
 
@@ -121,7 +154,7 @@ def test_weights_that_fall_short_train_on(monkeypatch, caplog):
     config = tiny("a2c", env=Toy, env_config={"length": 2, "reward": 1.0}, metrics_window=10)
     with caplog.at_level(logging.INFO, "tfrl"):
         result = tfrl.train(config, stop_return=2, stop_steps=5000)
-    assert tried[0] < 50 and 2 < len(tried) < 7 and "Training goes on" in caplog.text
+    assert tried[0] < 50 and 3 < len(tried) < 8 and "Training goes on" in caplog.text
     assert result["timesteps_total"] == tried[-1] < 5000 and result[MEAN] == 2
 
 
@@ -136,7 +169,8 @@ def test_scoring_is_cheap_and_leaves_an_exact_resume_exact(tmp_path, is_only_cop
         made.append(Toy({"length": 7}))
         return made[-1]
 
-    config = tiny("a2c", env=make, exact_resume=True, num_envs_per_worker=1, train_batch_size=100)
+    copies = {"num_envs_per_worker": 1 if is_only_copy else 2, "stagger_envs": False}
+    config = tiny("a2c", env=make, exact_resume=True, train_batch_size=100, **copies)
     whole = tfrl.train(config, run_dir=tmp_path / "whole", stop_steps=1000)
     extra = sum(len(env.actions) for env in made) - whole["timesteps_total"]
     assert 0 < extra <= 0.05 * whole["timesteps_total"] and all(env.closed for env in made)

@@ -1,6 +1,7 @@
 """A resume keeps a run's metrics and replay, and `best/` belongs to the task as it now is."""
 
 import contextlib
+import functools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ import tfrl
 from tests.helpers import Toy, tiny
 from tfrl.storage import checkpoint, logs
 from tfrl.storage.run_directory import RunDirectory
+from tfrl.training.best import env_print
 
 
 def write_rows(path, count):
@@ -22,7 +24,7 @@ def write_rows(path, count):
 def test_a_run_that_lost_its_checkpoints_is_not_started_again(tmp_path):
     (tmp_path / "config.yaml").write_text("format_version: 1")
     text = write_rows(tmp_path / "metrics.jsonl", 3)
-    with pytest.raises(tfrl.CheckpointError, match="checkpoints is gone"):
+    with pytest.raises(tfrl.CheckpointError, match="checkpoints are gone"):
         RunDirectory(tmp_path, resume=True)
     assert (tmp_path / "metrics.jsonl").read_text() == text
 
@@ -47,8 +49,20 @@ def test_the_best_checkpoint_does_not_outlive_its_task_or_its_run(tmp_path):
     assert checkpoint.read(tmp_path / "best-step-20").state["training_score"] == 5
     for directory in (tmp_path / "checkpoints").iterdir():
         shutil.rmtree(directory)
+    with pytest.raises(tfrl.CheckpointError, match="--init_from"):
+        best_after(20, 1.0)
+    (tmp_path / ".saved").unlink()  # As if it had died before its first checkpoint.
     best_after(20, 1.0)
     assert len(list(tmp_path.glob("best-step-*"))) == 2
+
+
+def test_functions_that_have_no_name_are_told_apart_by_their_values():
+    def closure(level):
+        return lambda: Toy({"level": level})
+
+    makers = [closure(1), closure(2), lambda: Toy({"a": 1}), lambda: Toy({"a": 2})]
+    makers += [functools.partial(Toy, config={"a": x}) for x in (1, 2)]
+    assert len(set(map(env_print, makers))) == 6 and env_print(closure(1)) == env_print(makers[0])
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ def fitted(values):
         (np.zeros(1000), -0.001, 0),
         (RANDOM.normal(0.95, 1e-5, 1000), 0.951, 0.3),
         (np.append(np.full(999, 0.95), 0.9501), 0.96, 0.51),
+        (np.append(np.full(19_999, 0.95), 0), 0.94, 0.11),
     ],
 )
 def test_a_small_move_stays_small(values, moved, most):

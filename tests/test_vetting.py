@@ -50,6 +50,39 @@ class Centred(gym.ObservationWrapper):
         return obs - self.mean(obs)
 
 
+class WarmedUp(gym.ObservationWrapper):
+    """Divides by the largest value so far, after 100 steps."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.lock, self.count, self.most = threading.Lock(), 0, 1e-8
+
+    def observation(self, obs):
+        with self.lock:
+            self.count, self.most = self.count + 1, max(self.most, abs(obs).max())
+        return obs / self.most if self.count > 100 else obs
+
+
+class CentredAtEnds(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.seen, self.mean = [], 0
+
+    def observation(self, obs):
+        self.seen.append(obs)
+        return obs - self.mean
+
+    def step(self, action):
+        outcome = super().step(action)
+        self.mean = np.mean(self.seen, 0) if any(outcome[2:4]) else self.mean
+        return outcome
+
+
+@pytest.mark.parametrize("wrapper", [WarmedUp, CentredAtEnds])
+def test_statistics_that_act_only_later_are_found(wrapper):
+    assert wrapper.__name__ in wrapper_fault(wrapper(gym.make("Pendulum-v1")))
+
+
 class Scaled:
     """Of no library's, over rewards that are always 1."""
 

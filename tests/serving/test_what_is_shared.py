@@ -57,7 +57,7 @@ def test_an_export_holds_no_secret_and_asks_for_what_it_lacks(tmp_path, caplog):
         version = algo.export(tmp_path)
     assert not any(b"SECRET" in x.read_bytes() for x in tmp_path.rglob("*") if x.is_file())
     policy = tfrl.load_policy(version)
-    assert caplog.text.count(f"behind wrappers, which are not part of the policy: {__name__}") == 2
+    assert caplog.text.count("behind wrappers, which are not part of the policy: Tagged.") == 2
 
     with pytest.raises(tfrl.ConfigError, match=r"env_config.sim.key=... --set=env_config.size="):
         tfrl.evaluate(policy, 1, env=Paid)
@@ -68,6 +68,15 @@ def test_an_export_holds_no_secret_and_asks_for_what_it_lacks(tmp_path, caplog):
         tfrl.evaluate(policy, 1, **given)
     returns = tfrl.evaluate(policy, 1, **given, wrappers=wrappers)["returns"]
     assert returns == [Paid(**arguments).config["reward"]]
+
+
+def test_an_export_names_the_wrappers_inside_a_factory(tmp_path, caplog):
+    def make(config):
+        return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), 0, 100)
+
+    with tiny(env=make).build() as algo:
+        tfrl.load_policy(algo.save(tmp_path))
+    assert "not part of the policy: RescaleAction. " in caplog.text
 
 
 def test_a_number_is_never_used_twice(tmp_path):

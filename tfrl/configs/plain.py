@@ -128,6 +128,10 @@ def require_storable(config: Config) -> None:
     dump(to_plain(config))
 
 
+def is_unsaved(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_UNSAVED)
+
+
 def refuse_unsaved(value: Any, key: str = "") -> None:
     """Raises if a stored config still holds a marker where an object once was."""
     if isinstance(value, Settings | Mapping):
@@ -137,7 +141,7 @@ def refuse_unsaved(value: Any, key: str = "") -> None:
     elif isinstance(value, list | tuple):
         for item in value:
             refuse_unsaved(item, key)
-    elif isinstance(value, str) and value.startswith(_UNSAVED):
+    elif is_unsaved(value):
         raise ConfigError(
             f"`{key}` was a Python object ({value[len(_UNSAVED) : -1]}) that a file cannot hold. "
             f"Give it again, as {key.split('.')[0]}=..."

@@ -9,6 +9,9 @@ import pydantic
 from tfrl.base import registry
 
 ATARI = "atari"
+# Those that change no observation and no action.
+ONLY_WATCH = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"}
+ONLY_WATCH |= {"RecordVideo", "HumanRendering", "RenderCollection"}
 
 
 def parts(entry: Any) -> tuple[Any, dict[str, Any]]:

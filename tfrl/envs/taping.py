@@ -74,7 +74,14 @@ class Snapshot:
                     shared.append(thing)  # Loading a class by value would change it.
                 return next((i for i, x in enumerate(shared) if x is thing), None)
 
-        Pickler(file := io.BytesIO()).dump(vars(shared[0]))
+        def can_copy(value: Any) -> bool:
+            with contextlib.suppress(Exception):
+                Pickler(io.BytesIO()).dump(value)
+                return True
+            return False
+
+        own = {name: x if can_copy(x) else _Inert() for name, x in vars(shared[0]).items()}
+        Pickler(file := io.BytesIO()).dump(own)
         return file.getvalue()
 
     def replay(self, episodes: Sequence[tuple[list[Call], list[Call]]], reusing: bool) -> list[Any]:
@@ -101,6 +108,15 @@ class Snapshot:
                     result = result[:-1] if isinstance(result, tuple) else _shown(twin, REWARDS)
                 results.append(copy.deepcopy(result))
         return results
+
+
+class _Inert(contextlib.nullcontext):
+    """Stands for a lock, a file or a connection, which a copy of the wrapper must not use."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *_, **__: None
 
 
 class _Tape:

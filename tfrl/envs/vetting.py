@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import gymnasium
+import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from tfrl.configs.wrappers import ONLY_WATCH
 from tfrl.envs.casting import random_actions
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import close_env
@@ -17,6 +20,7 @@ from tfrl.envs.wrapping import is_gyms, layers
 from tfrl.specs.masks import mask_in, random_action
 
 _STEPS = 8  # Of each of two episodes.
+_PAST = 32  # Times that an episode is replayed, since statistics may wait for a warm-up.
 _REPEATS = 8  # Of a replay, to tell a difference from a wrapper's own noise.
 _LIBRARIES = "gymnasium", "gym", "pettingzoo", "tfrl"
 _GIVEN_A_FUNCTION = "TransformObservation", "TransformReward"
@@ -32,6 +36,13 @@ _REUSE = (
     "that the wrapper {} keeps. Return a copy from `reset` and `step`, or put "
     "TransformObservation(env, copy.deepcopy, None) beneath that wrapper."
 )
+
+
+def wrapper_names(env: Any) -> tuple[str, ...]:
+    """Of the wrappers that may change what a policy sees or does, the innermost first."""
+    classes = [type(x) for x in layers(env)[-2::-1] if isinstance(x, gymnasium.Wrapper)]
+    theirs = (x.__name__ for x in classes if not x.__module__.startswith("tfrl."))
+    return tuple(name for name in theirs if name not in ONLY_WATCH)
 
 
 def normalizing_wrapper(env: Any) -> str | None:
@@ -97,7 +108,8 @@ def _tried(env: Any, wrappers: Sequence[tuple[Sequence[Any], Snapshot]]) -> Iter
 def _replayed(wrapper: Snapshot, first: Any, second: Any) -> str | None:
     def after(past: Any) -> Callable[[], Any]:
         # An episode in between lets a short memory pass, such as that of the last action.
-        return lambda: wrapper.replay([past, first, first], False)[len(first[0]) // 2 :]
+        episodes = [(past[0], _ended(past[1]))] * _PAST + [first, first]
+        return lambda: wrapper.replay(episodes, False)[len(first[0]) // 2 :]
 
     def given(episode: Any, reusing: bool) -> Callable[[], Any]:
         return lambda: wrapper.replay([episode], reusing)
@@ -119,7 +131,7 @@ def _differ(one: Callable[[], Any], other: Callable[[], Any]) -> bool:
 
 
 def _changed(call: Call, others: Sequence[Call]) -> Call:
-    """With the last observation of another episode, and a higher reward.
+    """With a larger observation from another episode, and a higher reward.
 
     The episode keeps its length and its end, so whatever only counts steps sees no change.
     """
@@ -133,7 +145,22 @@ def _changed(call: Call, others: Sequence[Call]) -> Call:
     (obs, reward, *rest), seen = call.result, others[-1].result[0]
     if isinstance(reward, Mapping):  # By agent.
         seen = {agent: seen.get(agent, own) for agent, own in obs.items()}
-    return call._replace(result=(seen, _higher(reward), *rest))
+    return call._replace(result=(_larger(seen), _higher(reward), *rest))
+
+
+def _larger(obs: Any) -> Any:
+    """So that a running maximum moves too."""
+    if isinstance(obs, Mapping):
+        return {key: _larger(x) for key, x in obs.items()}
+    return 3 * obs if isinstance(obs, np.ndarray) and obs.dtype.kind == "f" else obs
+
+
+def _ended(calls: Sequence[Call]) -> list[Call]:
+    """With a single agent's last step truncated, since statistics may move only then."""
+    *others, last = calls
+    if last.method == "step" and isinstance(last.result, tuple) and last.result[3] is False:
+        last = last._replace(result=(*last.result[:3], True, *last.result[4:]))
+    return [*others, last]
 
 
 def _higher(reward: Any) -> Any:

@@ -76,9 +76,10 @@ class Range(keras.layers.Layer):
     def scale(self, mean: tf.Tensor, std: tf.Tensor) -> tf.Tensor:
         """The deviation, unless that would magnify mere jitter. Each bound keeps the other from
         flattening a real signal that has a large offset."""
-        return tf.maximum(
-            std, tf.minimum(2 * (self.seen[1] - self.seen[0]), _JITTER * tf.abs(mean))
-        )
+        width = self.seen[1] - self.seen[0]
+        # A rare glitch widens the range far beyond the deviation.
+        least = tf.where(self.is_steady(mean, std), width / _CLIP, 0.0)
+        return tf.maximum(tf.maximum(std, least), tf.minimum(2 * width, _JITTER * tf.abs(mean)))
 
 
 class Normalizer(Moments):

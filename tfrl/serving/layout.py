@@ -15,7 +15,7 @@ from tfrl.base import files
 from tfrl.base.errors import CheckpointError, ConfigError, suggest
 from tfrl.configs.common import Config
 from tfrl.configs.sizes import MAX_STATE
-from tfrl.configs.wrappers import parts
+from tfrl.configs.wrappers import ONLY_WATCH, parts
 from tfrl.specs.description import Description
 from tfrl.specs.roles import Role
 from tfrl.specs.spaces import Layout
@@ -27,7 +27,6 @@ WARM_UP = "assets.extra/tf_serving_warmup_requests"
 MODEL_FILES = {"saved_model": "saved_model.pb", "litert": "model.tflite", "onnx": "model.onnx"}
 MAX_TEXT_BYTES = 64 << 20
 USED = ".used"  # Beside the versions: an empty file for each number that has been given out.
-_ONLY_WATCH = "TimeLimit", "RecordEpisodeStatistics", "RecordVideo", "HumanRendering"
 
 
 def format_of(version: Path) -> str | None:
@@ -126,7 +125,8 @@ def _bounds(task: Task) -> list[Any]:
 
 
 def mention_wrappers(about: Description, source: object) -> None:
-    if names := [str(name) for name, _ in map(parts, about.wrappers) if name not in _ONLY_WATCH]:
+    listed = [str(name) for name, _ in map(parts, about.wrappers) if name not in ONLY_WATCH]
+    if names := about.task.behind or listed:
         logging.getLogger("tfrl").warning(
             "%s was trained behind wrappers, which are not part of the policy: %s. Pass its "
             "observations and actions through the same ones.",

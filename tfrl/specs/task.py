@@ -22,6 +22,8 @@ class Task:
     largest.
     """
 
+    behind: tuple[str, ...] = ()  # The wrappers that its observations and actions pass through.
+
     def __init__(
         self,
         observation_space: gymnasium.Space,
@@ -122,13 +124,16 @@ class Task:
             "observation_space": spaces.to_json(self.obs.space),
             "action_space": spaces.to_json(self.action.space),
             **self.log,
+            **({"behind": self.behind} if self.behind else {}),
         }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Task":
         obs, action = (spaces.from_json(value[f"{x}_space"]) for x in ("observation", "action"))
         log = {key: value[key] for key in ("columns", "inferred_actions") if "columns" in value}
-        return cls(obs, action, log=log)
+        task = cls(obs, action, log=log)
+        task.behind = tuple(map(str, value.get("behind", ())))
+        return task
 
     def require_match(self, other: "Task", name: str, *, narrower: bool = False) -> None:
         """Raises unless a policy made for this task can act in `other`.

@@ -18,6 +18,7 @@ from tfrl.storage.logs import Logs
 
 CONFIG, METRICS, CHECKPOINTS, _LOCK = "config.yaml", "metrics.jsonl", "checkpoints", ".lock"
 LIMITS, BEST = "limits.yaml", "best"
+_SAVED = ".saved"  # Says that the run has had a checkpoint.
 SEEDS, SEARCH = "seeds.yaml", "search.json"  # In a directory of several runs.
 _log = logging.getLogger("tfrl")
 
@@ -83,12 +84,13 @@ class RunDirectory:
     def _require_checkpoints(self) -> None:
         """A run that died before its first one starts again. One that has lost them must not."""
         folder, metrics = self.path / CHECKPOINTS, self.path / METRICS
-        if not folder.exists() and metrics.exists() and metrics.stat().st_size:
+        is_lost = not folder.exists() or ((self.path / _SAVED).exists() and not candidates(folder))
+        if is_lost and metrics.exists() and metrics.stat().st_size:
             best = self.path / BEST
             weights = f" To begin from its best weights, add --init_from={best}." * best.is_dir()
             raise CheckpointError(
-                f"{self.path} has results, but {folder} is gone, so it cannot be resumed. Put that "
-                f"back, or choose another --run_dir.{weights}"
+                f"{self.path} has results, but its checkpoints are gone, so it cannot be resumed. "
+                f"Put {folder} back, or choose another --run_dir.{weights}"
             )
 
     def _foreign(self, is_run: bool) -> list[Path]:
@@ -132,6 +134,8 @@ class RunDirectory:
             self._logs.sync()
         saved = write(self.path / CHECKPOINTS / f"{iterations:08d}")
         files.sync_directory(saved.parent)
+        with files.writing(self.path):
+            (self.path / _SAVED).touch()
         for directory in files.numbered(saved.parent)[:-keep]:
             shutil.rmtree(directory, ignore_errors=True)
         for directory in () if is_exact else files.numbered(saved.parent)[:-1]:

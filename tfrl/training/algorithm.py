@@ -29,11 +29,12 @@ from tfrl.serving.export import export_network
 from tfrl.serving.live import live_policy
 from tfrl.serving.policy import Policy
 from tfrl.specs.description import Acts, stored_acts
+from tfrl.specs.episode import EpisodeStats
 from tfrl.specs.roles import Team
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint, migrations
 from tfrl.training import final_score, runtime, steady_inputs
-from tfrl.training.best import Best
+from tfrl.training.best import Best, env_print
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE, Evaluator, scores, side_by_side
 from tfrl.training.signals import OutOfTime
 
@@ -77,6 +78,8 @@ class Algorithm:
         self.is_evaluating = False
         self.confirming: dict[str, int] = dict(state.get("confirming", {}))  # See `Ending`.
         self.has_new_task: bool = state.get("has_new_task", False)  # Since its checkpoint.
+        # The `final/` keys of these weights. None while a score is still owed to them.
+        self.final: dict[str, float] | None = None if self.has_new_task else state.get("final", {})
         self._acts: Acts | None = None  # Until it has been measured.
         if saved and "acts" in state:
             self.set_acts(stored_acts(state, saved.path))
@@ -141,7 +144,7 @@ class Algorithm:
             self._began = time.monotonic() - stats.seconds
         steps = stats.timesteps + config.timesteps_per_iteration
         until = time.monotonic() + config.min_iter_time_s
-        self.plan.mid_iteration = True
+        self.plan.mid_iteration, self.final = True, None
         self._latest |= self.plan.step()
         while stats.timesteps < steps or time.monotonic() < until:
             self._latest |= self.plan.step()
@@ -210,8 +213,11 @@ class Algorithm:
         with contextlib.ExitStack() as cleanup:
             policy = self._policy(self.config.replace(xla=False))  # It would not repay compiling.
             evaluator = self._evaluator_class(policy, self.plan, cleanup)
-            evaluator.open(config.env, self._contexts(count, {}), True, processes)
-            return final_score.measure(evaluator.run, seed, budget, least, stats.recent)
+            # A run with a single copy may have a simulator that allows no second, so it lends it.
+            if config.num_workers or config.envs_per_sampler > 1:
+                evaluator.open(config.env, self._contexts(count, {}), True, processes)
+            limit = evaluator.time_limit
+            return final_score.measure(evaluator.run, seed, budget, least, stats.recent, limit)
 
     def _evaluate_offline(self, evaluator: Evaluator) -> dict[str, float]:
         """These are the run's only episodes. They are cut off at ten times the data's longest."""
@@ -227,7 +233,11 @@ class Algorithm:
         evaluator, config = self._evaluator, self.plan.config
         assert evaluator
         seed = int(np.random.default_rng([config.seed, 7]).integers(2**30))
-        play = functools.partial(evaluator.run, config.evaluation_episodes, seed)
+
+        def play(*options: Any) -> list[EpisodeStats]:
+            count = config.evaluation_episodes
+            return evaluator.run(count, seed, *options)[:count]
+
         self.is_evaluating = True
         try:
             greedy = play(False, config.evaluation_max_steps, config.info_metrics)
@@ -272,7 +282,7 @@ class Algorithm:
 
     def keep_best(self, path: Path) -> None:
         is_new = not self.stats.iterations
-        self.best = Best(path, self._evaluator is not None, to_plain(self.config), is_new)
+        self.best = Best(path, self._evaluator is not None, self.config, is_new)
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -404,6 +414,8 @@ class Algorithm:
                 "learner": dict(self.learner.state),
                 "plan": self.plan.state(),
                 "confirming": dict(self.confirming),
+                "final": self.final,
+                "env_print": env_print(self.config.env),
                 **({"acts": self._acts} if self._acts else {}),
                 **self._scores,
                 **(more or {}),

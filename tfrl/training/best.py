@@ -1,17 +1,22 @@
 """Which weights a run keeps in `best/`."""
 
 import contextlib
+import functools
+import hashlib
+import inspect
 import itertools
 import logging
 import math
 import statistics
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tfrl.base import files
+from tfrl.base import files, registry
 from tfrl.base.errors import CheckpointError
 from tfrl.configs import plain
+from tfrl.configs.common import Config
 from tfrl.plans.stats import RunStats
 from tfrl.specs.description import Acts
 from tfrl.storage import checkpoint
@@ -20,9 +25,28 @@ _EPISODES = 20  # Fewer would be mostly luck, and more would lag behind the weig
 _log = logging.getLogger("tfrl")
 
 
-def is_same_task(a: Mapping[str, Any], b: Mapping[str, Any], *more: str) -> bool:
-    """Of two plain configs. `more` are further settings that must agree."""
-    a, b = plain.without_types([dict(a), dict(b)])
+def env_print(env: Any) -> str:
+    """Tells apart the functions that a stored config cannot name, by the values that they hold."""
+
+    def held(x: Any, depth: int) -> Any:
+        if isinstance(x, functools.partial):
+            x = x.func, x.args, x.keywords
+        elif isinstance(x, types.FunctionType) and not registry.name_of(x):
+            closed = inspect.getclosurevars(x).nonlocals
+            x = x.__code__.co_consts, x.__code__.co_names, x.__defaults__, closed
+        if isinstance(x, tuple | dict) and depth:  # A list is likelier a record than a setting.
+            return [held(item, depth - 1) for item in (x.items() if isinstance(x, dict) else x)]
+        return x if isinstance(x, int | float | str) else callable(x) and registry.name_of(x)
+
+    return hashlib.sha256(repr(held(env, 8)).encode()).hexdigest()[:16]
+
+
+def is_same_task(config: Config, saved: checkpoint.Checkpoint, *more: str) -> bool:
+    """`more` are further settings that must agree."""
+    a, b = plain.without_types([plain.to_plain(config), saved.config])
+    is_named = not plain.is_unsaved(b.get("env"))
+    if not is_named and saved.state.get("env_print") not in (None, env_print(config.env)):
+        return False
     keys = "env", "env_config", "wrappers", *more
     return all((a.get(key) or None) == (b.get(key) or None) for key in keys)
 
@@ -30,10 +54,8 @@ def is_same_task(a: Mapping[str, Any], b: Mapping[str, Any], *more: str) -> bool
 class Best:
     """Goes by evaluations if the run has them, and otherwise by its newest training episodes."""
 
-    def __init__(
-        self, path: Path, evaluates: bool, config: Mapping[str, Any], is_new: bool
-    ) -> None:
-        """`config` is plain. A run that `is_new` has no weights in common with an earlier best."""
+    def __init__(self, path: Path, evaluates: bool, config: Config, is_new: bool) -> None:
+        """A run that `is_new` has no weights in common with an earlier best."""
         self.path, self.key = path, "score" if evaluates else "training_score"
         self._score, self._episodes = -math.inf, 0
         self._unwritten: Callable[[Path], None] | None = None
@@ -42,7 +64,7 @@ class Best:
         except CheckpointError:  # None yet.
             return
         judged = ("evaluation_env_config", "evaluation_max_steps") * ("score" in saved.state)
-        if is_new or not is_same_task(config, saved.config, *judged):
+        if is_new or not is_same_task(config, saved, *judged):
             self._set_aside(saved.state["tally"]["timesteps"])
             return
         score = saved.state.get(self.key)
@@ -67,7 +89,8 @@ class Best:
 
     def training_score(self, stats: RunStats) -> float | None:
         """The mean return since the last time, once that is of enough episodes."""
-        if (count := stats.episodes - self._episodes) < _EPISODES or not stats.recent:
+        is_filled = len(stats.recent) >= min(_EPISODES, stats.recent.maxlen or 1)
+        if (count := stats.episodes - self._episodes) < _EPISODES or not is_filled:
             return None
         self._episodes = stats.episodes
         return statistics.fmean(episode.reward for episode in list(stats.recent)[-count:])

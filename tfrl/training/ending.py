@@ -37,7 +37,12 @@ class Ending:
         ):
             return {}
         with algorithm.plan.lock:
-            score, final = self._score(episodes_to_confirm(algorithm.config))
+            try:
+                score, final = self._score(episodes_to_confirm(algorithm.config))
+            except Exception as error:  # A simulator may fail now and then, as in training.
+                _log.warning("`stop_return` could not be confirmed, so training goes on: %s", error)
+                tries["not_before"] = int(1.1 * result["timesteps_total"])
+                return {}
             if not score or limits.is_clear(final):  # Without a score, the time is up.
                 return self._end(score, final)
         # Trying again waits longer each time, so that a target out of reach costs little.
@@ -79,7 +84,7 @@ class Ending:
 
     def _end(self, score: final_score.Score | None, final: dict[str, float]) -> dict[str, float]:
         self._cleanup.enter_context(self._algorithm.plan.lock)  # A learner thread waits.
-        self.has_ended = True
+        self.has_ended, self._algorithm.final = True, final
         if score:
             self._algorithm.set_acts(score.acts)
         return final

@@ -58,6 +58,12 @@ class Evaluator:
         if not (self._in_graph or isinstance(getattr(first, "vector", None), VectorEnv)):
             self._open_more(maker, contexts, processes)
 
+    @property
+    def time_limit(self) -> int:
+        """0 if the environment declares none."""
+        env = (self._envs or self._plan.local_envs())[0]
+        return getattr(getattr(env, "spec", None), "max_episode_steps", None) or 0
+
     def _open_more(self, maker: EnvMaker, contexts: Sequence[EnvContext], processes: int) -> None:
         config = self._plan.config
         own, *others = np.array_split(range(len(contexts)), min(processes, len(contexts)))
@@ -87,11 +93,14 @@ class Evaluator:
     def run(
         self, count: int, seed: int, explore: bool, max_steps: int, info_metrics: Sequence[str] = ()
     ) -> list[EpisodeStats]:
-        """Episodes with the seeds from `seed` upwards, in that order, cut off at `max_steps`."""
+        """Episodes with the seeds from `seed` upwards, in that order, cut off at `max_steps`.
+
+        A vector steps all of its environments, so it may give more than `count`.
+        """
 
         def play(*borrowed: Any) -> list[EpisodeStats]:
             played: list[EpisodeStats] = []
-            while left := count - len(played):
+            while (left := count - len(played)) > 0:
                 envs, first = borrowed or self._envs, seed + len(played)
                 played += self._round(envs, left, first, explore, max_steps, info_metrics)
             return played
@@ -109,7 +118,8 @@ class Evaluator:
     ) -> list[EpisodeStats]:
         """One episode in each environment, or in `most` of them."""
         rows, size = self._begin(envs, most, seed, metrics)
-        about, running = self._policy.description, list(range(min(rows.size, most)))
+        count = rows.size if isinstance(rows, VectorBatch) else min(rows.size, most)
+        about, running = self._policy.description, list(range(count))
         ended: dict[int, EpisodeStats] = {}
         inputs = {name: np.full(size, x, np.float32) for name, x in about.extra_inputs.items()}
         inputs["state"], returns = (
@@ -136,7 +146,7 @@ class Evaluator:
                 if not (running := [i for i in running if i not in ended]):
                     break
         ended |= {i: EpisodeStats(float(returns[i]), max_steps, {}) for i in running}
-        return [ended[i] for i in range(min(rows.size, most))]
+        return [ended[i] for i in range(count)]
 
     def _begin(
         self, envs: Sequence[Any], most: int, seed: int, metrics: Sequence[str]

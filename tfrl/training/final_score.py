@@ -3,6 +3,7 @@
 How much is played follows from counts of steps alone, so one seed gives one score.
 """
 
+import contextlib
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -12,14 +13,16 @@ import numpy as np
 
 from tfrl.specs.description import Acts
 from tfrl.specs.episode import EpisodeStats, summary
+from tfrl.training.signals import OutOfTime
 
 MEAN, EPISODES = "final/episode_reward_mean", "final/episodes"
 LOW, HIGH = "final/episode_reward_low", "final/episode_reward_high"
 SHARE = 0.04  # Of the run's steps. Making the environments and tracing take a little more.
 MOST = 100  # Episodes that are scored, which bring the interval to a fifth of their deviation.
-_SHORTEST_CUT = 1001  # Past the usual time limits.
+_PAIRS = 25  # The most that are played both ways.
 
-# (episodes, the first one's seed, whether to sample, the steps to cut one off at)
+# (episodes, the first one's seed, whether to sample, the steps to cut one off at).
+# A vector environment gives more than it is asked for.
 Play = Callable[[int, int, bool, int], list[EpisodeStats]]
 
 
@@ -31,23 +34,36 @@ class Score(NamedTuple):
 
 
 def measure(
-    play: Play, seed: int, budget: float, least: int, seen: Sequence[EpisodeStats]
+    play: Play, seed: int, budget: float, least: int, seen: Sequence[EpisodeStats], limit: int = 0
 ) -> Score:
-    """Plays about `budget` steps, or `least` episodes if that is more. `seen` are from training.
+    """Plays about `budget` steps, or `least` episodes if that is more.
 
+    `seen` are training's recent episodes, and `limit` is the environment's time limit, if known.
     A few seeds are played both ways, and the rest only in the way that did better.
     """
-    length = max((episode.length for episode in seen), default=0)
     # A better policy may last far longer than training's did, and a stuck one for ever.
-    max_steps = max(10 * length, _SHORTEST_CUT, int(budget / 3))
-    pairs = int(np.clip(budget / (5 * (length or max_steps)), 1, MOST // 4))
-    greedy, sampled = (play(pairs, seed, explore, max_steps) for explore in (False, True))
-    acts = better_way(greedy, sampled, seen)
-    episodes, spent = sampled if acts == "sampled" else greedy, _steps(greedy + sampled)
-    affordable = int((budget - spent) * pairs / _steps(episodes))
-    count = max(min(affordable, MOST - pairs), least - pairs, 0)
-    more = play(count, seed + pairs, acts == "sampled", max_steps)
-    return Score(acts, episodes + more, spent + _steps(more), max_steps)
+    longest = max((episode.length for episode in seen), default=0)
+    max_steps = max(10 * longest, int(budget / 3), min(limit, 1000) + 1, 10)
+    played: dict[bool, list[EpisodeStats]] = {False: [], True: []}
+    greedy, sampled, count = played[False], played[True], 1
+    with contextlib.suppress(OutOfTime):
+        while count > 0:  # In growing rounds, since only playing tells what a pair costs.
+            first = seed + len(greedy)
+            for explore, own in played.items():
+                own += play(count, first, explore, max_steps)
+            affordable = int(0.4 * budget * len(greedy) / _steps(greedy + sampled))
+            count = min(affordable, _PAIRS, 5 * len(greedy)) - len(greedy)
+            count *= count >= len(greedy)  # Fewer are not worth a round.
+    acts = better_way(greedy[: len(sampled)], sampled, seen) if sampled else "greedy"
+    episodes = played[acts == "sampled"]
+    if not episodes:
+        raise OutOfTime
+    if len(greedy) == len(sampled):  # Otherwise the time is up.
+        affordable = int((budget - _steps(greedy + sampled)) * len(episodes) / _steps(episodes))
+        count = max(min(affordable, MOST - len(episodes)), least - len(episodes), 0)
+        with contextlib.suppress(OutOfTime):
+            episodes += play(count, seed + len(episodes), acts == "sampled", max_steps)
+    return Score(acts, episodes, _steps(greedy + sampled), max_steps)
 
 
 def better_way(
@@ -64,8 +80,9 @@ def better_way(
 def keys(score: Score) -> dict[str, float]:
     """What a result says of it. The interval is Student's, at 95%."""
     returns, count = [episode.reward for episode in score.episodes], len(score.episodes)
-    mean, std = statistics.fmean(returns), statistics.stdev(returns)
-    student = np.quantile(np.abs(np.random.default_rng(0).standard_t(count - 1, 100_000)), 0.95)
+    mean, std = statistics.fmean(returns), statistics.stdev(returns) if count > 1 else math.nan
+    draws = np.random.default_rng(0).standard_t(max(count - 1, 1), 100_000)
+    student = np.quantile(np.abs(draws), 0.95)
     margin = float(student) * std / math.sqrt(count)
     return {f"final/{key}": x for key, x in summary(score.episodes).items()} | {
         EPISODES: count,
@@ -85,13 +102,12 @@ def in_words(result: Mapping[str, float]) -> str:
     way = "sampling its actions" if result["final/sampled"] else "acting greedily"
     # Enough digits to tell the interval's ends apart.
     width, size = result[HIGH] - result[LOW], abs(result[MEAN])
-    digits = max(4, min(2 + math.ceil(math.log10(size / width)), 9)) if width and size else 4
+    digits = max(4, min(2 + math.ceil(math.log10(size / width)), 9)) if width > 0 and size else 4
     digits = max(digits, len(str(int(size))))
     mean, low, high = (f"{result[key]:.{digits}g}" for key in (MEAN, LOW, HIGH))
-    text = (
-        f"The final policy scores {mean} (95% interval {low} to {high}) on "
-        f"{result[EPISODES]:.0f} new episodes, {way}."
-    )
+    many = f"(95% interval {low} to {high}) on {result[EPISODES]:.0f} new episodes"
+    evidence = many if result[EPISODES] > 1 else "on the one new episode that there was time for"
+    text = f"The final policy scores {mean} {evidence}, {way}."
     if cut := result["final/episodes_cut_off"]:
         text += f" {cut:.0f} of them were cut off at {result['final/episode_len_max']:,.0f} steps."
     return text

@@ -21,7 +21,7 @@ from tfrl.envs import probe
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, FromSpec, StartingWith, close_env, make_env
 from tfrl.envs.vector import FirstOfVector
-from tfrl.envs.vetting import wrapper_fault
+from tfrl.envs.vetting import wrapper_fault, wrapper_names
 from tfrl.envs.wrapping import Wrapped, atari, shows_atari_screen
 from tfrl.specs.task import Task
 from tfrl.training import team_setup
@@ -46,6 +46,7 @@ class FirstEnv:
         with Stream(0), reaper.watching_children():  # These may play in it.
             self.wrapper_fault = wrapper_fault(self._env)
             self.team = team_setup.find_team(config, self.game) if self.game else {}
+        self.wrapper_names = wrapper_names(self._env)
         if self.team:  # Defaults follow the policy with the most to read.
             self.task = max(self.team.values(), key=lambda task: task.full.obs.width)
         else:

@@ -206,8 +206,12 @@ def _loop(
     result = result and result | {"episodes_in_window": len(stats.recent)}
     if result and algorithm.has_new_task:
         result = {key: x for key, x in result.items() if not key.startswith("final/")}
-    if result and limits.reached(result, config):
+    result = result and result | (algorithm.final or {})
+    if run and result and limits.reached(result, config):
         ending.has_ended = True
+        if algorithm.final is None and not algorithm.has_new_task:  # A signal came first.
+            result |= ending.now(result)
+            _save(run, algorithm)
         reached = ", ".join(f"{name}={value:.12g}" for name, value in limits.flat().items())
         _log.info("This run has already reached a limit (%s). Give a new one to go on.", reached)
     saved_iteration, saved_at = stats.iterations, time.monotonic()

@@ -52,6 +52,7 @@ def build(
     with contextlib.ExitStack() as cleanup:
         known = saved.task if saved else default_task
         task: Any = known
+        behind = known.behind if known else ()
         if env is not None:
             first = FirstEnv(resolved, cleanup)
             if first.wrapper_fault:
@@ -64,6 +65,7 @@ def build(
                 resolved = resolved.replace(env=named.Maker(env, known))
                 first = FirstEnv(resolved, cleanup)
             task, (config, resolved) = first.task, _fitted(config, resolved, first)
+            behind = first.wrapper_names
             if first.game:
                 return _build_team(config, resolved, first, saved)
         if saved and saved.team:
@@ -84,6 +86,7 @@ def build(
             task = task if task.critic_spaces else logged
             found = {"replay_capacity": training_data.replay_capacity(data, resolved)}  # type: ignore[arg-type]
             config, resolved = config.replace(**found), resolved.replace(data=data, **found)
+        task.behind = behind
         sizes.require_pictures(config.model, task.full)
         for notice in resolved.notices():
             _log.warning(notice)
@@ -176,7 +179,7 @@ def resume_from(saved: checkpoint.Checkpoint, config: Config) -> "Algorithm":
     if is_adaptive and any(now[key] != before[key] for key in ("gamma", "lambda_")):
         _log.warning("With a new `gamma` or `lambda_`, the run goes on without `adaptive_horizon`.")
         config = config.replace(adaptive_horizon=False)
-    if not is_same_task(now, before):
+    if not is_same_task(config, saved):
         # Its returns and its replay say nothing of this environment.
         saved.state["tally"]["recent"] = []
         saved.state.update(confirming={}, has_new_task=True)
