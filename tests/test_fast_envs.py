@@ -12,7 +12,9 @@ import tfrl
 from examples.graph_env import Homing
 from tests.helpers import Toy, same_weights, shake, tiny
 from tfrl.algos.learner import unroll
+from tfrl.envs.batch import VectorBatch
 from tfrl.specs.fragment import join
+from tfrl.specs.task import Task
 
 NESTED = {
     "obs": spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.Discrete(3)),
@@ -150,3 +152,10 @@ def test_the_graph_example_is_learned_with_a_memory_only():
     learned = tfrl.train(config, stop_return=-1.5, stop_steps=400_000)
     control = tfrl.train(config.replace(model="mlp"), stop_steps=learned["timesteps_total"])
     assert learned["episode_reward_mean"] >= -1.5 > control["episode_reward_mean"] + 0.3
+
+
+def test_a_vector_that_resets_in_the_same_step_is_found_even_if_it_does_not_say_so():
+    vector = gym.vector.SyncVectorEnv([lambda: Toy({"length": 1})], autoreset_mode="SameStep")
+    rows = VectorBatch(vector, Task.of(Toy()), 0, ())
+    with pytest.raises(tfrl.DataError, match="next-step autoreset"):
+        rows.step([np.zeros(1, np.int64)], [0])

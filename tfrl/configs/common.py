@@ -177,7 +177,7 @@ class OnlineConfig(Config):
     Ray is not used."""
     num_envs_per_worker: Annotated[Int, pydantic.Field(ge=1, le=1_000_000)] | None = None
     """The number of environment copies in each worker. By default, it depends on the algorithm and
-    on how costly a copy is."""
+    the task."""
     num_env_processes: Annotated[Int, pydantic.Field(ge=1, le=256)] | None = None
     """The number of processes that step the environments when there are no Ray workers. By default,
     a slow environment with a Gymnasium id gets one for each core. It does not affect results."""

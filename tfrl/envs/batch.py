@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tfrl.base.errors import DataError
 from tfrl.base.global_random import current, install
 from tfrl.envs.isolated import Isolated
 from tfrl.envs.time_steps import InfoMetrics, TimeSteps, as_reward, first_observation
@@ -135,6 +136,11 @@ class VectorBatch(EnvBatch):
         self.stepping = True
         obs, reward, terminated, truncated, info = self._vector.step(chosen)
         self.stepping = False
+        if "final_obs" in info or "final_observation" in info:
+            raise DataError(
+                "This vector environment resets in the step that ends an episode, and tfrl needs "
+                "each final observation as a step of its own. Make it with next-step autoreset."
+            )
         self._write(obs)
         is_last = np.logical_or(terminated, truncated)
         ended = np.flatnonzero(is_last).tolist() if self.metrics_from.keys else []
