@@ -39,7 +39,7 @@ def write(kind: str, path: Path, steps: int) -> None:
         "obs": obs[:-1],
         "actions": rng.integers(2, size=steps),
         "rewards": np.ones(steps, np.float32),
-        "dones": np.arange(1, steps + 1) % LENGTH == 0,
+        "truncateds": np.arange(1, steps + 1) % LENGTH == 0,
         "eps_id": np.arange(steps) // LENGTH,
     }
     episodes = ({k: v[i : i + LENGTH] for k, v in data.items()} for i in range(0, steps, LENGTH))

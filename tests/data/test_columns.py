@@ -120,6 +120,7 @@ def test_a_data_frames_index_may_be_its_time(write):
         ({"obs:Stock": None}, ConfigError, "space after each colon"),
         ({"reward": ["Margin", "Sold"]}, ConfigError, "should be a name"),
         ({"obs": ["Sold", "Sold"]}, ConfigError, "each name once"),
+        ({"obs": ["Sold", "Margin"]}, DataError, "'Margin' is the reward"),
         ({"action_prob": "Stock"}, DataError, "20.5 is not a probability"),
         ({"categories": {"Order": ["none", "small"]}}, DataError, "line 3: Order is 'large'"),
     ],
@@ -127,6 +128,11 @@ def test_a_data_frames_index_may_be_its_time(write):
 def test_a_wrong_mapping_is_refused(columns, error, message, write):
     with pytest.raises(error, match=message):
         Episodes.load(write(DEPOT), columns=COLUMNS | columns)
+
+
+def test_a_site_that_is_spelt_in_two_ways_is_refused(write):
+    with pytest.raises(DataError, match="both 'OSLO' and 'Oslo'"):
+        Episodes.load(write(DEPOT.replace("Oslo", "OSLO", 1)), columns=COLUMNS)
 
 
 def test_a_format_that_names_its_own_roles_refuses_a_mapping(tmp_path):

@@ -330,6 +330,7 @@ def test_a_first_row_of_words_is_a_step(path):
         ("obs,action,reward\n1,0,high\n", "line 2: reward is 'high', not a number"),
         ("obs,action,reward\nSun,0,1\nsun,0,1\n", "line 3: obs is 'sun', but is 'Sun' elsewhere"),
         ("t,obs,action,reward\n01/02/2024,1,0,1\n", "line 2: t is '01/02/2024'.*time_format"),
+        ("t,obs,action,reward\n1/31/2024,1,0,1\n", 'add `time_format: "%m/%d/%Y"` to'),
         (CSV + "Total,1,1,6,1258.25,,\n", "row of totals"),
         (CSV.replace("episode", "reward"), "two columns called 'reward'"),
         (CSV[:-14], "line 7 has 5 cells"),

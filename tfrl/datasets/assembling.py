@@ -108,6 +108,12 @@ def _log(table: Table, found: Any, gaps: dict[str, Any], no_action: np.ndarray) 
         if not gaps[role].any():
             del gaps[role]
     ids, *more = found.pop("episode", [None])
+    for text in [ids, *more] if ids else ():
+        typed = [name for name in text.names if name.rstrip(".").isalpha() and len(name) > 2]
+        spellings = {values.spelling(name): name for name in typed[:1000]}  # More are generated.
+        for name in (name for name in typed[:1000] if spellings[values.spelling(name)] != name):
+            other = spellings[values.spelling(name)]
+            raise DataError(f"{text.column} has both {name!r} and {other!r}. Spell them alike.")
     for part in more:
         width = len(part.names)
         pairs, codes = np.unique(ids.array.astype(int) * width + part.array, return_inverse=True)
@@ -147,7 +153,8 @@ def _terminations(
     done = order.flags & Flag.DONE > 0
     longest = lengths[done].max(initial=0)
     count, before = (np.count_nonzero(lengths[done] == n) for n in (longest, longest - 1))
-    if not limit and longest > 1 and count > min(max(2, 2 * before), max(1, done.sum() / 2)):
+    piles_up = count > max(2, 2 * int(before)) or count > max(1, int(done.sum()) / 2)
+    if not limit and longest > 1 and piles_up:
         limit, name = longest, listed(table.sources["done"])[0]
         fact = f"{source}: {name!r} ends {count} of {done.sum()} episodes after {limit} steps"
         if "terminated" not in table.given and "eps_id" not in table.roles:

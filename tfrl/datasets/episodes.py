@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import numbers
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfrl.base.errors import ConfigError, DataError, Error
+from tfrl.base.errors import DataError, Error, require_at_least
 from tfrl.configs.offline import checked_columns
 from tfrl.datasets import fitting
 from tfrl.datasets.assembling import assemble
@@ -172,8 +171,7 @@ class Episodes:
     @classmethod
     def _from(cls, table: Table, source: str, length: Any, obs: Any, actions: Any) -> "Episodes":
         """`obs` and `actions` are spaces, or None."""
-        if length is not None and not (isinstance(length, numbers.Integral) and length > 0):
-            raise ConfigError(f"episode_length must be a positive whole number, not {length!r}.")
+        require_at_least(episode_length=(1 if length is None else length, 1))
         log, stated = assemble(table, length, source), table.declared
         if obs is None:
             table.keys.require_met(source)

@@ -21,8 +21,8 @@ def infer(tree: Tree, root: str, key: Any = None) -> spaces.Space:
     """The space that `obs` or `action` arrays seem to come from."""
     if isinstance(tree, dict):
         is_flat = key is None and not any(isinstance(x, dict | tuple) for x in tree.values())
-        whole = spaces.Dict({name: infer(part, root, name) for name, part in tree.items()})
-        return named(whole, tree if is_flat else ())
+        parts = spaces.Dict({name: infer(part, root, name) for name, part in tree.items()})
+        return named(parts, tree if is_flat else ())
     if isinstance(tree, tuple):
         return spaces.Tuple([infer(part, root, index) for index, part in enumerate(tree)])
     if isinstance(tree, Text):

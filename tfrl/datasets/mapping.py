@@ -151,6 +151,9 @@ def resolve(titles: Iterable[str], columns: dict[str, Any], place: str) -> Roles
     }
     for name in {x for x, count in Counter(names).items() if count > 1} & set(listed(sources)):
         raise DataError(f"{place} has two columns called {name!r}. Rename one.")
+    for role in "action", "reward":
+        for name in set(listed(sources[role])) & set(listed(sources["obs"])):
+            raise DataError(f"{place}: {name!r} is the {role}, so take it out of `columns.obs`.")
     as_text = [match_key(name, names) for name in columns.get("categories", ())]
     as_text += [sources.get("next_obs", {}).get(name, name) for name in as_text]
     return Roles(sources, names, watched, as_text + listed(sources.get("episode")))

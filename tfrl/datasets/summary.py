@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from tfrl.configs.offline import ROLES
 from tfrl.datasets.episodes import NO_ENDS, Episodes
 from tfrl.specs.spaces import Layout
+
+_ORDER = [*ROLES, "done", "ignored"]
 
 
 def summarize(episodes: Episodes) -> dict[str, Any]:
@@ -28,7 +31,7 @@ def summarize(episodes: Episodes) -> dict[str, Any]:
 def describe_columns(episodes: Episodes) -> list[str]:
     """A line for each role with its columns, and one for each text column with its categories."""
     found: dict[str, list[str]] = {}
-    for name, role in sorted(episodes.roles.items(), key=lambda pair: pair[1] == "ignored"):
+    for name, role in sorted(episodes.roles.items(), key=lambda pair: _ORDER.index(pair[1])):
         found.setdefault(role, []).append(name)
     for space, root in (episodes.observation_space, "obs"), (episodes.action_space, "action"):
         layout = Layout(space, root)

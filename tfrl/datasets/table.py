@@ -40,9 +40,8 @@ class _Column:
             raise DataError(f"{place} holds {now}, but held {before} before.{fix}")
         array, codes = array_of(leaf), self._codes
         if isinstance(leaf, Text):
-            array = np.int32([codes.setdefault(x, len(codes)) if x else -1 for x in leaf.names])[
-                array
-            ]
+            numbers = [codes.setdefault(x, len(codes)) if x else -1 for x in leaf.names]
+            array = np.array(numbers, np.int32)[array]
         elif isinstance(leaf, Vector) and isinstance(self._like, Vector):
             array = aligned(leaf, self._like.names, place)
         self._pad(at)
@@ -115,7 +114,7 @@ class Table:
             self._finals.append((self.rows + rows, columns.take(after, rows)))
             found["has_next"] = np.ones(size, bool)
         elif chunk.finals and len(rows := chunk.finals[0]):
-            after = self._read("obs", "obs", lambda _: chunk.finals[1])  # type: ignore[index]
+            after = self._read("obs", "obs", lambda _: chunk.finals[1])
             self._finals.append((self.rows + rows, after))
         for name in (name for name in chunk.roles.watched if self.kinds.get(name, True)):
             with contextlib.suppress(DataError):  # Then it is no column of steps.
@@ -136,7 +135,7 @@ class Table:
             )
         self.sources |= sources
         self.roles |= {name: "ignored" for name in names if name not in self.roles}
-        for role, source in reversed(sources.items() if names else ()):  # type: ignore[arg-type]
+        for role, source in reversed(sources.items() if names else ()):
             source = self.keys.drop(source) if role == "obs" else source
             self.roles |= dict.fromkeys(mapping.listed(source), role)
         if chunk.declared is not self._stated:

@@ -78,7 +78,8 @@ def likely_role(column: Column, order: Order, roles: Any, given: dict[str, Any])
         or look == "time"
         or (re.fullmatch(_PERIOD, name) and falls > 0.9 * len(steps))
     ):
-        return "time" if "time" not in roles and (falls or 0 < ties < len(steps) / 2) else None
+        repeats_rows = 0 < ties < len(steps) / 2 and ended.any()  # More ties are a coarse clock.
+        return "time" if "time" not in roles and (falls or repeats_rows) else None
 
     is_id, repeats = look == "episode", len(distinct) <= len(values) / 2
     if repeats and ties < len(steps):

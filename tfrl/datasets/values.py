@@ -21,6 +21,7 @@ _BLANK = {"", "nan", "<na>", "n/a", "#n/a", "nat"}  # Among text, "none" may be 
 # Numbers whose decimal mark can only be a comma: 0,125 and 12,5 and 1.234,567, but not 1,234.
 DECIMAL_COMMA = r"[^\w(\[]*((0|\d{4,}|\d+[. ][\d. ]+),\d+|\d*,(\d{1,2}|\d{4,}|\d+[eE].\d*))\s*"
 _AMOUNT = re.compile(r"\W*\d[\d.,' ]*\W*( \w+)?|\S{0,3} ?\d+[.,]\d+\S{0,5}")  # $5, (2), 1.5kg
+_DAYS = "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y"  # Only ever proposed.
 _NESTED = list, tuple, np.ndarray, Mapping
 _LIST_THEM = "list the column's values under `categories` in `columns`"
 
@@ -110,7 +111,7 @@ class Parser:
 
     def _transposed(self, rows: list[Any], label: str, keep: Any) -> Any:
         """From a dict, a tuple of unlike things or a vector in each row, to the same of columns."""
-        first = next(row for row in rows if isinstance(row, _NESTED))
+        first: Any = next(row for row in rows if isinstance(row, _NESTED))
         is_dict, sizes = (
             isinstance(first, Mapping),
             {len(x) if isinstance(x, _NESTED) else -1 for x in first},
@@ -193,13 +194,12 @@ class Parser:
             try:
                 times[index] = _microseconds(cells[index], self._format)
             except ValueError:
-                problem = (
-                    f"not a number or a date like {self._format or '2024-01-31 18:30'}. Correct"
+                fits = [x for x in _DAYS if _all_parse(cells, x)] or ["%d/%m/%Y %H:%M"]
+                ways = " or ".join(f'`time_format: "{form}"`' for form in fits)
+                problem = f"not a number or a date like {self._format or '2024-01-31 18:30'}"
+                self._refuse_cell(
+                    values, index, f"{problem}. Correct it, or add {ways} to `columns`"
                 )
-                fix = (
-                    'it, or say in `columns` how dates are written, as in `time_format: "%d/%m/%Y"`'
-                )
-                self._refuse_cell(values, index, f"{problem} {fix}")
         return "date", times[values.array]
 
     def ids(self, values: Any, label: str) -> Text:
@@ -222,6 +222,12 @@ class Parser:
 def _tidied(cells: list[str]) -> list[str]:
     names = (unicodedata.normalize("NFC", cell).strip() for cell in cells)
     return ["" if name.lower() in _BLANK else name for name in names]
+
+
+def _all_parse(cells: list[str], form: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return all(_microseconds(cell, form) is not None for cell in cells if cell)
+    return False
 
 
 def _microseconds(cell: str, form: str | None) -> int:
@@ -247,6 +253,11 @@ def narrow(array: np.ndarray) -> np.ndarray:
     return array.astype(np.int8 if most < 128 else np.int32)
 
 
+def spelling(name: str) -> str:
+    """What is the same however a word was typed."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 def in_order(leaf: Any, categories: dict[str, list[str]], place: Where) -> Any:
     """A whole column of text, numbered as `categories` says, or else sorted and added to them."""
     if not (isinstance(leaf, Text) and leaf.column):
@@ -255,9 +266,7 @@ def in_order(leaf: Any, categories: dict[str, list[str]], place: Where) -> Any:
     names = categories[key] = given or sorted(leaf.names, key=natural_key)
     codes, spellings = {name: code for code, name in enumerate(names)}, dict[str, str]()
     for index, name in enumerate(leaf.names):
-        other = spellings.setdefault(
-            unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
-        )
+        other = spellings.setdefault(spelling(name), name)
         if re.search("[\udc80-\udcff]", name):
             problem = "which is not UTF-8. Save the file as UTF-8."
         elif name not in codes:
@@ -270,5 +279,5 @@ def in_order(leaf: Any, categories: dict[str, list[str]], place: Where) -> Any:
             continue
         row = int(np.argmax(leaf.array == index))
         raise DataError(f"{place(row)}: {leaf.column} is {name!r}, {problem}")
-    array = np.int32([*map(codes.get, leaf.names), -1])[leaf.array]
+    array = np.array([*map(codes.get, leaf.names), -1], np.int32)[leaf.array]
     return Text(array, names, "" if given else leaf.column)

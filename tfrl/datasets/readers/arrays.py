@@ -44,7 +44,7 @@ def read_hdf5(name: str, stream: IO[bytes], given: Any, budget: limits.Budget) -
 
 def _spread(group: dict[str, Tree], given: Any, prefix: str = "") -> dict[str, Tree]:
     """A group that has no role stands for its members, with names such as `infos/goal`."""
-    found = {}
+    found: dict[str, Tree] = {}
     for key, item in group.items():
         has_role = mapping.role_of((prefix + key).removeprefix("next_"), given)
         opens = isinstance(item, dict) and not has_role

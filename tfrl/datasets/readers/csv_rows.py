@@ -44,6 +44,7 @@ def read(name: str, file: IO[str], columns: dict[str, Any]) -> Iterator[Chunk]:
     mark, line = "", at + 2  # The decimal mark, once it is known.
     for text in _blocks(name, "".join(head[at + 1 :]), file):
         text = text.replace("\ufeff", "").replace(title, "\n")  # Joining files repeats both.
+        text = text.replace("\0", "")  # Exports of fixed width pad text with it.
         if delimiter == " " or f"{delimiter} " in title:
             text = re.sub(f"(?m)(^|{re.escape(delimiter)}) +", r"\1", text)
         parse = functools.partial(_parse, name, text, line, delimiter, width, wanted, roles.as_text)

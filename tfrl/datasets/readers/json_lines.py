@@ -37,7 +37,9 @@ def read(
         while steps := list(itertools.islice(items, limits.CHUNK_ROWS)):
             keys |= dict.fromkeys(key for _, step in steps for key in step)
             get = functools.partial(_step_column, steps, name, budget)
-            yield Chunk(resolve(*keys), get, lines_at(name, np.int32([n for n, _ in steps])))
+            yield Chunk(
+                resolve(*keys), get, lines_at(name, np.array([n for n, _ in steps], np.int32))
+            )
 
 
 def _batch_column(batch: Any, roles: Roles, place: str, budget: limits.Budget, key: str) -> Any:

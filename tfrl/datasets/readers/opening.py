@@ -148,7 +148,7 @@ def _read_text(name: str, stream: IO[bytes], given: Any, budget: limits.Budget) 
     file.seek(0)
     if not start.strip():
         raise DataError(f"{name} is empty.")
-    if "\0" in start:
+    if "\0" in start.partition("\n")[0]:
         raise DataError(
             f"{name} is in no format that tfrl reads. Those are Minari, JSON, CSV, Parquet, HDF5 "
             "and .npz, plain or in a zip or gzip file."
