@@ -50,7 +50,9 @@ class Tracking:
     def begin(self, iterations: int) -> None:
         """Once the run's files say where it goes on from."""
         for name in dict.fromkeys(self._names):
-            command = [sys.executable, "-P", "-m", __name__, name, str(self._run), str(iterations)]
+            # Importing tfrl has already loaded this module, which runpy would warn of.
+            python = [sys.executable, "-P", "-Wignore::RuntimeWarning:runpy", "-m", __name__]
+            command = [*python, name, str(self._run), str(iterations)]
             with files.writing(self._run), (self._run / f"{name}.log").open("a") as log:
                 self._senders[name] = subprocess.Popen(
                     command, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
