@@ -158,9 +158,11 @@ DOUBTS = {
     "stream with any name": (table(Depot="xyxyxy", terminated="000011"), [21, 42]),
     "agents": (table(episode="000000", agent="ababab"), [21, 42]),
     "sites on the same days": (table(Lager="xyxyxy", t=np.repeat(DAYS[:3], 2)), [21, 42]),
+    "vague flag": (table(finished="001001"), [7, 56]),
     "clock": (table(episode=IDS, created=DAYS[::-1]), [3, 60]),
     "count": (table(episode=IDS, day=[2, 1, 4, 3, 2, 1]), [3, 60]),
     "input": (table(episode=IDS, speed=NOISE, capacity=[7] * 6), [3, 60]),
+    "probability": (table(episode=IDS, propensity=NOISE), [3, 60]),
     "text input": (table(episode=IDS, weather="xyyxxy"), [3, 60]),
     "two prefixes": (table(episode=IDS, state_battery=NOISE), [3, 60]),
     "plain names": (table(obs_0=None, Speed=NOISE, Site=IDS), [3, 60]),
@@ -179,6 +181,8 @@ PROPOSALS = {
     "stream with any name": {"episode": "Depot"},
     "agents": {"episode": ["episode", "agent"]},
     "sites on the same days": {"episode": "Lager"},
+    "vague flag": {"terminated": "finished", "truncated": "finished"},
+    "probability": {"action_prob": "propensity"},
     "clock": {"time": "created"},
     "count": {"time": "day"},
     "input": {"obs": ["obs_0", "speed", "capacity"]},
@@ -201,10 +205,16 @@ def test_a_column_that_could_change_the_result_stops_with_a_mapping_that_works(c
     assert Episodes.load(path, columns=columns).returns.tolist() == DOUBTS[case][1]
 
 
-@pytest.mark.parametrize("case", list(DOUBTS)[:10])
+@pytest.mark.parametrize("case", list(DOUBTS)[:11])
 def test_listing_the_inputs_does_not_silence_flags_ids_or_clocks(case, write):
     given = {"obs": "obs_0", "action": "action", "reward": "reward"}
     assert proposed(write(DOUBTS[case][0]), columns=given) == given | PROPOSALS[case]
+
+
+@pytest.mark.parametrize(("depots", "role"), [("xxxyyy", "episode"), ("xyyxxx", "ignore")])
+def test_text_stops_a_log_that_only_episode_length_divides(depots, role, write):
+    path, given = write(table(Depot=depots, t=DAYS)), {"obs": "obs_0"}
+    assert role in proposed(path, columns=given, episode_length=2)
 
 
 def test_columns_that_change_nothing_are_listed_and_do_not_stop(write):

@@ -1,6 +1,7 @@
 """From a table's rows to whole episodes, or to the mapping that the table needs."""
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,7 +144,11 @@ def _doubt_unused(table: Table, found: Any, order: Order, source: str) -> None:
         names = likely[role][: None if role in ("obs", "ignore") else 1]
         both = mapping.with_more(table.given.get(role, table.sources.get(role)), names)
         reason = f"{source}: {str(names)[1:-1]} would not be used, but may be {unused.LOOKS[role]}."
-        raise DoubtError([reason], table.given | {role: names[0] if both == names[:1] else both})
+        changes = {role: names[0] if both == names[:1] else both}
+        is_vague = role == "terminated" and re.search("done|finish|end", names[0].lower())
+        if is_vague and not table.sources.keys() & FLAG_OF:  # It may be true at a time limit too.
+            changes["truncated"] = names[0]
+        raise DoubtError([reason], table.given | changes)
 
 
 def _terminations(

@@ -25,7 +25,7 @@ _USUAL = {  # Where a file has several, the first wins. Flags add up.
     "truncated": "truncated truncateds truncation truncations timeout timeouts episode_terminals",
     "done": "done dones",  # Either of those two.
     "start": "episode_start episode_starts is_first",
-    "action_prob": "action_prob",
+    "action_prob": "action_prob action_probability",
     "action_logp": "action_logp infos_action_log_probs",
 }
 _ROLE = {name: role for role, names in _USUAL.items() for name in names.split()}
@@ -33,15 +33,17 @@ _PART = re.compile(rf"({'|'.join(_USUAL['obs'].split() + _USUAL['action'].split(
 _ABOUT_ACTION = re.compile(r".*_(time|timestamp|ms|latency|duration|id|name|source)")
 _MASK = re.compile(r"(act|actions?)_?masks?(\d+|_.*)?")
 _BY_PRODUCT = re.compile(  # What loggers write beside the steps.
-    r"(next|new)_(obs|observation|state)s?(\d+|_.*)?|prev_(action|reward)s?|state_(in|out)_\d+"
+    r"next_(obs|observation|state)s?(\d+|_.*)?|new_obs|prev_(action|reward)s?|state_(in|out)_\d+"
     r"|action_(dist_inputs|prob|logp|log_prob)s?(_\d+)?|(infos?|metadata)(_(?!.*truncat).*)?"
-    r"|(note|comment|remark)s?|version|seed|index|unnamed_\d+|episode_returns?|unroll_id"
-    r"|weights(_seq_no)?|advantages|value_targets|values_bootstrapped|vf_preds|q_values|seq_lens"
+    r"|(?!obs|state)(.*_)?(note|comment|remark)s?|version|seed|index|unnamed_\d+|episode_returns?"
+    r"|weights(_seq_no)?|advantages|value_targets|values_bootstrapped|vf_preds|q_values|unroll_id"
 )
 _LOOKS = {  # Names that hint at a role. They only ever lead to a question.
     "start": r"(is_?|episode_?)?(first|start|reset|new)(_?(step|episode))?",
     "truncated": r".*(trunc|time_?d?_?out|time_?limit).*|(is_?)?last(_?step)?",
-    "terminated": r".*(done|termin|finish|game_?over).*|(is_?|episode_?)?(end|ended|over)(_.*)?",
+    "terminated": r"(.*_|is)?(done|termin|finish|game_?over).*"
+    r"|(is_?|episode_?)?(end(ed|_.*)?|over)",
+    "action_prob": r"(.*_)?(propensity.*|pscore)|((action|behaviou?r|logging)_)?prob(ability)?",
     "time": r"(.*_)?(date|datetime|timestamp)(_.*)?|.*_at|(time|ts|tick|clock|.*step)(_\w?s)?",
     "episode": r"(.*_)?(id|idx|index|env|agent|worker|player|site|store|user|customer|patient"
     r"|subject|device|machine|robot|vehicle|run|trial|session|trip|game|stream|traj|trajectory"
@@ -129,7 +131,7 @@ def resolve(titles: Iterable[str], columns: dict[str, Any], place: str) -> Roles
     free = [name for name in _without(free, sources) if not _BY_PRODUCT.fullmatch(plain(name))]
     masks = [name for name in free if _MASK.fullmatch(plain(name))]
     for role in [role for role in ("obs", "action") if role not in sources]:
-        matches = ((name, _PART.fullmatch(plain(name))) for name in free if name not in masks)
+        matches = ((name, _PART.fullmatch(plain(name))) for name in _without(free, masks))
         if parts := {name: match for name, match in matches if match and _ROLE[match[1]] == role}:
             sources[role] = _assemble(role, parts, columns, place)
     if missing := [role for role in ("obs", "action", "reward") if role not in sources]:

@@ -42,7 +42,7 @@ def load(config: Any, task: Task | None) -> tuple[Episodes, Task]:
         raise ConfigError(
             "`actions_in_input_normalized` needs an `env`, whose bounds it scales to."
         )
-    log = {"columns": {}, "inferred_actions": data.inferred} | (task.log if task else {})
+    log = {"columns": {}, "inferred_actions": config.env is None} | (task.log if task else {})
     log["columns"] = data.columns or log["columns"]
     task = Task(data.observation_space, data.action_space, log=log)
     if not data.inferred:

@@ -19,7 +19,8 @@ LOOKS = {  # Mixed streams and missed ends make other columns look wrong, so the
     **dict.fromkeys(FLAGS, "a flag for where episodes start or end"),
     "time": "a clock, and the rows are not in its order",
     "obs": "another input",
-    "ignore": "another reward",
+    "action_prob": "the probability of the action",
+    "ignore": "a reward, an id or an end flag. If so, give it that role instead",
 }
 
 
@@ -55,41 +56,54 @@ def may_matter(name: str, kind: str, values: np.ndarray, given: dict[str, Any]) 
 
 def likely_role(column: Column, order: Order, roles: Any, given: dict[str, Any]) -> str | None:
     """The values are in `order`. `roles` are those that the log has already."""
-    name, kind, values = plain(column.name), column.kind, column.values
-    look = looks_like(column.name)
-    lasts, ended = order.ends - 1, order.flags & Flag.ENDED
-    steps = np.delete(np.diff(values), lasts[:-1])  # Within episodes.
+    name, kind, values, look = plain(column.name), *column[1:], looks_like(column.name)
+    distinct, has_flags = np.unique(values), bool(roles & FLAG_OF.keys())
+    steps = np.delete(np.diff(values), order.ends[:-1] - 1)  # Within episodes.
     falls, ties = np.count_nonzero(steps < 0), np.count_nonzero(steps == 0)
-    if len(distinct := np.unique(values)) == 1:
+    if len(distinct) == 1:
         return "constant" if kind == "number" and not look else None
 
     if distinct.tolist() == [0, 1] and len(steps):
-        role = look if look in FLAGS else None
-        is_at_ends = values.sum() == values[lasts].sum()
-        flags = ended > 0, ended == Flag.TRUNCATED, ended == Flag.TERMINATED
-        is_known = roles & FLAG_OF.keys() and any((values[lasts] == x).all() for x in flags)
-        if (is_at_ends and is_known) or (role == "start" and steps.max() <= 0 < falls):
+        at_ends, ended = values[order.ends - 1], order.flags & Flag.ENDED
+        is_at_ends = values.sum() == at_ends.sum()
+        known = ended > 0, ended == Flag.TRUNCATED, ended == Flag.TERMINATED
+        if is_at_ends and has_flags and any((at_ends == flags).all() for flags in known):
             return None
-        if role or (is_at_ends and not roles & {"terminated", "done"}):
-            return role or "terminated"
+        if look == "start" and steps.max() <= 0 < falls:
+            return None
+        if look in FLAGS or (is_at_ends and not roles & {"terminated", "done"}):
+            return look if look in FLAGS else "terminated"
+    if look in FLAGS and kind == "text":  # The reason for an end, say.
+        return None if has_flags else "ignore"
 
-    if (
-        kind == "date"
-        or look == "time"
-        or (re.fullmatch(_PERIOD, name) and falls > 0.9 * len(steps))
-    ):
-        repeats_rows = 0 < ties < len(steps) / 2 and ended.any()  # More ties are a coarse clock.
-        return "time" if "time" not in roles and (falls or repeats_rows) else None
+    counts_down = re.fullmatch(_PERIOD, name) and falls > 0.9 * len(steps)
+    if kind == "date" or look == "time" or counts_down:
+        repeats = 0 < ties < len(steps) / 2 and (order.flags & Flag.ENDED).any()  # Or is coarse.
+        return "time" if "time" not in roles and (falls or repeats) else None
 
-    is_id, repeats = look == "episode", len(distinct) <= len(values) / 2
-    if repeats and ties < len(steps):
-        takes_turns = np.mean(values[len(distinct) :] == values[: -len(distinct)]) > 0.9
-        finals = len(values) - 1 - np.unique(values[::-1], return_index=True)[1]
-        each_ends = np.isin(finals, lasts[ended > 0]).all() and "episode" not in roles
-        is_stream = each_ends or (takes_turns and "time" not in roles) or order.fault
-        could_be = is_id or ("episode" not in roles and (kind == "text" or "obs" in given))
-        if (is_stream and could_be) or (is_id and "episode" not in given):
+    is_label = len(distinct) <= len(values) / 2
+    if is_label and ties < len(steps) and (look == "episode" or "episode" not in roles):
+        is_named = look == "episode" and "episode" not in given
+        if is_named or _has_streams(
+            column, len(distinct), order, look == "episode" or kind == "text"
+        ):
             return "episode"
-    if "obs" in given or is_id or (kind == "text" and not repeats and len(distinct) > 20):
+        if kind == "text" and "obs" in given and not has_flags and "episode" not in roles:
+            return "ignore"  # Nothing else tells its rows apart.
+
+    is_free_text = kind == "text" and not is_label and len(distinct) > 20
+    if "obs" in given or look == "episode" or is_free_text:
         return None
+    if look == "action_prob" and distinct[0] > 0:
+        return None if roles & {"action_prob", "action_logp"} else look
     return "ignore" if re.search("reward|return", name) else "obs"
+
+
+def _has_streams(column: Column, count: int, order: Order, is_likely: bool) -> bool:
+    """Whether the rows of each of its `count` values take turns, lie together or stop at a flag."""
+    values = column.values
+    lasts = len(values) - 1 - np.unique(values[::-1], return_index=True)[1]
+    each_ends = np.isin(lasts, order.ends[order.flags & Flag.ENDED > 0] - 1).all()
+    takes_turns = np.mean(values[count:] == values[:-count]) > 0.9
+    lie_together = np.count_nonzero(np.diff(values)) < count
+    return bool(each_ends or order.fault or takes_turns or (is_likely and lie_together))

@@ -20,7 +20,7 @@ from tfrl.datasets.readers import arrow
 
 _log = logging.getLogger("tfrl")
 _HEADER_WITHIN = 50  # Lines: titles and notes may come first.
-_BLOCK = 1 << 19  # Characters parsed at a time.
+_BLOCK = 1 << 20  # Characters parsed at a time.
 _NO_ROW = re.compile(r"[\s,;|\"]*|```\w*")
 _TOTALS = re.compile(r"(?i)\W*(grand )?(total|sum)s?\W")
 
@@ -44,7 +44,7 @@ def read(name: str, file: IO[str], columns: dict[str, Any]) -> Iterator[Chunk]:
     mark, line = "", at + 2  # The decimal mark, once it is known.
     for text in _blocks(name, "".join(head[at + 1 :]), file):
         text = text.replace("\ufeff", "").replace(title, "\n")  # Joining files repeats both.
-        text = text.replace("\0", "")  # Exports of fixed width pad text with it.
+        text = text.replace("\0", "") if "\0" in text else text  # Some exports pad text with it.
         if delimiter == " " or f"{delimiter} " in title:
             text = re.sub(f"(?m)(^|{re.escape(delimiter)}) +", r"\1", text)
         parse = functools.partial(_parse, name, text, line, delimiter, width, wanted, roles.as_text)
@@ -105,7 +105,7 @@ def _parse(
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=keys),
         pyarrow.csv.ParseOptions(
             delimiter=delimiter,
-            newlines_in_values=True,
+            newlines_in_values='"' in text,
             ignore_empty_lines=False,
             invalid_row_handler=lambda row: odd.append(row) or "skip",  # type: ignore[func-returns-value]
         ),
