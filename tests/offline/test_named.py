@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import tfrl
+from tfrl.analysis.collecting import collect
 from tfrl.envs import named
 from tfrl.specs.task import Task
 from tfrl.training.setup import start_from
@@ -93,6 +94,8 @@ def test_the_mapping_is_exported_and_the_policy_is_played_and_fine_tuned(tmp_pat
     plant, cloned = Plant(spaces.Discrete(4)), tfrl.load_policy(tmp_path / "cloned")
     tfrl.evaluate(cloned, 1, env=plant)
     assert plant.applied == [cloned.act({"zone": 7, "load": 8, "mode": "on"})[0]]
+    collect(cloned, tmp_path / "played", 1, env=plant)
+    assert tfrl.Episodes.load(tmp_path / "played").observations.tolist() == [[7, 8, 1]]
 
     env = {"env": f"{__name__}:wide_plant", "train_batch_size": 16, "num_envs_per_worker": 1}
     with start_from(tmp_path / "cloned", tfrl.PGConfig(**env, **small)) as algo:

@@ -16,6 +16,7 @@ from tfrl.configs import sharing
 from tfrl.configs.wrappers import parts
 from tfrl.datasets.readers import minari_sets
 from tfrl.envs.making import close_env
+from tfrl.envs.named import AsLogged
 from tfrl.envs.playing import Recorder, play_one
 from tfrl.serving.policy import Policy
 from tfrl.specs.spaces import Layout
@@ -44,6 +45,8 @@ def collect(
     minari_sets.require_new(out)
     files.require_writable(out, "out")
     actor, instance = open_policy(policy, env, env_config, wrappers)
+    if is_fitted := isinstance(instance, AsLogged):  # The recording has the simulator's spaces.
+        instance = instance.env
     returns, probs = [], list[float]()
     if is_policy := isinstance(actor, Policy):  # A controller does not say how sure it was.
         actor = _noting(actor, probs)
@@ -52,7 +55,8 @@ def collect(
         actor.seed(seed)
         for i in range(episodes):
             own_seed, recorder = None if seed is None else seed + i, Recorder(instance, task)
-            returns.append(play_one(actor, recorder, own_seed, max_steps, **options).reward)
+            played = AsLogged(recorder, actor.description.task, task) if is_fitted else recorder
+            returns.append(play_one(actor, played, own_seed, max_steps, **options).reward)
             rewards = np.array(recorder.rewards)
             obs, actions = _stack(task.obs, recorder.obs), _stack(task.action, recorder.actions)
             chances = np.array(probs) if is_policy else None

@@ -19,8 +19,10 @@ _log = logging.getLogger("tfrl")
 class AsLogged:
     """Has the policy's spaces. Named parts meet a vector in the order of the log's columns."""
 
-    def __init__(self, env: Any, task: Task) -> None:
+    def __init__(self, env: Any, task: Task, own: Task | None = None) -> None:
+        """`own` is the task of an `env` that has no spaces."""
         self.env, self._task = env, task
+        self._actions = own.action.space if own else env.action_space
         self.observation_space, self.action_space = task.obs.space, task.action.space
 
     def __getattr__(self, name: str) -> Any:
@@ -31,7 +33,7 @@ class AsLogged:
         return self._seen(obs), info
 
     def step(self, action: Any) -> Any:
-        layout, space = self._task.action, self.env.action_space
+        layout, space = self._task.action, self._actions
         if _fills_vector(layout, space):
             action = _vector(layout, action).astype(space.dtype)
         obs, *rest = self.env.step(action)
