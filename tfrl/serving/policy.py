@@ -54,7 +54,8 @@ class Policy:
         """Chooses an action.
 
         Args:
-          obs: One observation, as the environment returned it.
+          obs: One observation, as the environment returned it. A policy that was learned from named
+            columns takes them by name, or as a vector in their order.
           state: The state that the last call returned. None starts an episode.
           reward: The reward for the last action. It is needed only with `model.use_prev_reward`,
             and by a Decision Transformer.

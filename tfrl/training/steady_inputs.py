@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from tfrl.specs.names import names_of
+
 _NAMED = 8
 
 
@@ -17,7 +19,9 @@ def notice(network: Any, owner: str = "") -> str | None:
         for index in map(tuple, np.argwhere(normalizer.is_steady().numpy()).tolist()):
             place = f"[{', '.join(map(str, index))}]" if low.size > 1 else ""
             ends = dict.fromkeys(f"{x:.7g}" for x in (low[index], high[index]))
-            found.append(f"{encoder.field.label}{place} ({' to '.join(ends)})")
+            names = names_of(encoder.field.space)
+            label = names[index[0]] if names and index else f"{encoder.field.label}{place}"
+            found.append(f"{label} ({' to '.join(ends)})")
     if not found:
         return None
     more = f", and {len(found) - _NAMED} more" if len(found) > _NAMED else ""
