@@ -1,6 +1,5 @@
 # tfrl train --config=examples/ppo_stateless_pendulum.yaml --stop_return=-300
 algo: ppo
-join_fragments: false
 hold_noise: false
 separate_critic: false
 num_epochs: 4

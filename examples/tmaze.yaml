@@ -1,7 +1,6 @@
 # The passive T-maze. For another length, make `model.memory` at least as long.
 # tfrl train --config=examples/tmaze.yaml --stop_return=0.95 --stop_steps=4000000
 algo: ppo
-join_fragments: false
 hold_noise: false
 env: tfrl/TMazeGraph-v0
 env_config: {length: 250}

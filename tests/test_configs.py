@@ -43,7 +43,10 @@ from tfrl.training.runtime import is_small
         (lambda: tiny(learner="tests.helpers:Toy").build(), "subclass of PPOLearner"),
         (lambda: tiny(model="tests.helpers:Toy").build(), "Toy is not a core"),
         (lambda: plain.from_plain({"algo": "impale"}), "Did you mean 'impala'"),
-        (lambda: plain.from_plain({"format_version": 2}), "format version 2"),
+        (lambda: plain.from_plain({"format_version": 3}), "format version 3"),
+        (lambda: tfrl.PPOConfig(join_fragments=True), "no longer a setting: .* Remove it"),
+        (lambda: tfrl.DQNConfig(rescale_values=False), "no longer a setting: .* Remove it"),
+        (lambda: plain.from_plain({"algo": "impala", "weighted_baseline": False}), "Remove it"),
         (lambda: tfrl.train(tiny(), stop_steps=0), "`stop_steps` must be a number above 0"),
     ],
 )

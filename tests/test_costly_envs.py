@@ -21,10 +21,11 @@ from tests.helpers import Toy, cli, same_weights, start, tiny
 from tfrl.base import machine
 from tfrl.compat import rllib
 from tfrl.configs import plain, text
+from tfrl.configs.resolve import resolve
 from tfrl.envs import probe
 from tfrl.envs.making import EnvContext, find_env, make_env
 from tfrl.specs.task import Task
-from tfrl.training import runtime, setup, watch
+from tfrl.training import runtime, watch
 from tfrl.training.first_env import FirstEnv
 
 
@@ -120,7 +121,10 @@ def settled(config, monkeypatch, seconds=0.0):
     ticks = itertools.count(step=seconds)
     monkeypatch.setattr(probe, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
     with contextlib.ExitStack() as cleanup:
-        return setup._fitted(config, config, FirstEnv(config, cleanup))[0]
+        first = FirstEnv(config, config.env, cleanup)
+        config = resolve(config, first.task, first.facts()).config
+        first.processes(config)
+        return config
 
 
 @pytest.mark.parametrize("cls", [tfrl.PPOConfig, tfrl.A2CConfig, tfrl.DQNConfig])

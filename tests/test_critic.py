@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tfrl
 from tests.helpers import Toy, same_weights, shake, tiny
 from tfrl.algos.a2c import A2CLearner
-from tfrl.algos.batch import Batch, successors, unroll
+from tfrl.learning.batch import Batch, successors, unroll
 from tfrl.models.heads import Outputs, ValueHead
 from tfrl.ops.distributions import Categorical
 from tfrl.ops.losses import explained_variance
@@ -59,7 +59,7 @@ def test_the_critics_memory_runs_along_each_environment_across_batches():
         shake(algo)
         batches = [algo.plan.gather(4)[0].fragment for _ in range(3)]
         rows = join([algo.learner.with_critic_state(batch) for batch in batches])
-        values, critic = algo.learner.values(rows).numpy(), algo.learner.critic.network
+        values, critic = algo.learner.values(rows).numpy(), algo.learner.model.valuer
     for env in range(3):
         own = rows.env_id == env
         whole = rows.map_rows(
@@ -119,7 +119,7 @@ def test_the_critic_alone_reads_its_keys(name):
         return result["learner/explained_variance"]
 
     assert explained(ignore_keys=["note"], critic_keys=["secret"]) > 0.8
-    assert name != "ppo" or explained(ignore_keys=["note", "secret"]) < 0.2
+    assert explained(ignore_keys=["note", "secret"]) < 0.2
 
 
 @pytest.mark.thorough
@@ -151,10 +151,10 @@ def test_keys_that_cannot_be_honoured_are_refused(settings, message):
         tiny(**{"env": Secret} | settings).build()
 
 
-@pytest.mark.parametrize(("weighted", "is_biased"), [(True, False), (False, True)])
-def test_impalas_baseline_leaves_the_expected_gradient_at_zero(weighted, is_biased):
+@pytest.mark.parametrize(("clip", "is_biased"), [(9, False), (1, True)])
+def test_impalas_baseline_leaves_the_expected_gradient_at_zero(clip, is_biased):
     """No reward. The behaviour takes action 0 three times in four, and the policy half the time."""
-    with tiny("impala", weighted_baseline=weighted, clip_pg_rho=9).build() as algo:
+    with tiny("impala", clip_pg_rho=clip).build() as algo:
         rows = Fragment.zeros(algo.network.task, 2, 4, 1)
         rows.action[0, 3], rows.log_prob[0] = 1, np.log([0.75, 0.75, 0.75, 0.25])
         settings = {"centre": 1.0, "spread": 1.0, "reward_scale": 1.0, "entropy_coeff": 0.0}

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -10,23 +11,23 @@ from gymnasium import spaces
 import tfrl
 from tests.helpers import Toy, same_weights, tiny
 from tests.promises.stored import ROOT
-from tfrl.configs import plain, text
+from tfrl.configs import continuing, plain
+from tfrl.configs.models import MemoryConfig
+from tfrl.configs.resolve import Facts, resolve
 from tfrl.envs import probe
 from tfrl.rollout.noise import HeldNoise
 from tfrl.specs.fragment import Fragment
+from tfrl.specs.roles import Role
 from tfrl.specs.task import Task
-from tfrl.storage import checkpoint
-from tfrl.training import defaults
+from tfrl.storage import checkpoint, migrations
 
 RELEASE = ROOT / "0.1.0"
 BOX, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 
 
 def chosen(obs=BOX, action=BOX, most_envs=None, cls=tfrl.PPOConfig, lengths=(), **settings):
-    config, task = cls(**settings), Task(obs, action)
-    return defaults.applied(
-        config, defaults.choose(config, task, most_envs, False, lambda: lengths)
-    )
+    facts = Facts(most_envs=most_envs, episode_lengths=lambda: lengths)
+    return resolve(cls(**settings), Task(obs, action), facts).config
 
 
 def test_the_reach_follows_the_episodes_and_the_horizon_adapts_unless_gamma_is_given():
@@ -75,19 +76,12 @@ def test_a_given_setting_is_kept_and_the_rest_fit_it(settings, model, action):
     config = chosen(action=action, lengths=[200], model={"name": model, "hidden": [5]}, **settings)
     assert dict(config).items() >= settings.items() and config.model.hidden == (5,)
     assert not [notice for notice in config.notices() if not any(x in notice for x in settings)]
-    assert {
-        *defaults.choose(tfrl.PPOConfig(model=model), Task(BOX, action), None, False, lambda: [99])
-    } <= {
-        *defaults.CHOSEN,
-        *config.if_absent,
-        *(f"model.{key}" for key in defaults.CHOSEN_IN_MODEL),
-    }
 
 
-def test_the_shortcut_is_chosen_unless_a_stored_run_or_the_user_gives_the_head():
+def test_the_shortcut_is_chosen_unless_the_user_gives_the_head():
     def is_chosen(action, **model):
         config = tfrl.PPOConfig(model=tfrl.GRUConfig(**model))
-        return "model.shortcut" in defaults.choose(config, Task(BOX, action), None, False, list)
+        return "model.shortcut" in resolve(config, Task(BOX, action)).chosen
 
     assert is_chosen(BOX) and not is_chosen(spaces.Discrete(2))
     assert not is_chosen(BOX, head_hidden=[]) and not is_chosen(BOX, shortcut=False)
@@ -120,22 +114,56 @@ def test_a_run_says_and_stores_its_choices_and_an_extended_one_equals_an_unbroke
     assert "num_envs_per_worker=16" in caplog.text and whole.config["num_envs_per_worker"] == 16
 
 
-def test_a_config_stored_by_the_first_release_has_none_of_the_later_behaviour():
-    config = plain.from_plain(text.read(RELEASE / "run/config.yaml"))
-    assert not (config.separate_critic or config.join_fragments or config.hold_noise)
-    assert defaults.choose(config, Task(BOX, BOX), 1, False, list) == {}
+def test_nothing_is_chosen_for_a_stored_config_that_its_weights_would_not_fit():
+    config = plain.from_plain(migrations.read_config(RELEASE / "run/config.yaml"))
+    assert not (config.separate_critic or config.adaptive_horizon or config.model.shortcut)
+    for action in BOX, CHOICE:
+        facts = Facts(most_envs=1, episode_lengths=lambda: [99])
+        assert resolve(config, Task(BOX, action), facts).chosen == {}
+
+
+def test_a_resume_keeps_every_stored_value_that_is_left_out():
+    first = {"clip_param": 0.1, "env_config": {"length": 3}, "tracking": "mlflow", "seed": 5}
+    stored = plain.to_plain(chosen(env=Toy, model={"name": "gru", "units": 3}, **first))
+    same = plain.to_plain(continuing.resumed(tfrl.PPOConfig(env=Toy, seed=None), stored))
+    assert {key for key in stored if same[key] != stored[key]} == {"tracking"}
+    other = continuing.resumed(tfrl.PPOConfig(env="Pendulum-v1", lr=0.5), stored)
+    assert (other.env_config, other.lr_kl_target, other.clip_param) == ({}, None, 0.1)
+
+
+def test_a_new_core_states_what_it_can_afford():
+    class Cheap(MemoryConfig):
+        name: str = "gru"
+        longest_sequence: ClassVar[int] = 256
+
+    assert chosen(BOX, CHOICE, model=Cheap(), lengths=[200]).rollout_fragment_length == 256
+
+
+@pytest.mark.parametrize("name", ["ppo", "a3c", "impala", "dqn", "apex", "sac"])
+def test_each_policy_of_a_team_gets_its_own_settings_and_no_environment(name):
+    team = {Role("pair", ("a", "b")): Task(BOX, CHOICE), Role("third", ("c",)): Task(BOX, CHOICE)}
+    run = resolve(tiny(name, env=Toy, policies_to_train="pair"), team)
+    pair, third = run.policies
+    assert run.team == team and (pair.is_trained, third.is_trained) == (True, False)
+    assert (pair.config.envs_per_sampler, third.config.envs_per_sampler) == (8, 4)
+    assert pair.config.batch_rows == (20 if name in ("dqn", "apex", "sac") else 40)
+    assert pair.config.seed != third.config.seed and pair.config.env is None
+    assert run.config.env is Toy and not run.config.holds_noise
+    with pytest.raises(tfrl.ConfigError, match="this environment has one"):
+        resolve(run.config, Task(BOX, CHOICE))
 
 
 @pytest.mark.slow
 def test_a_released_program_resumes_and_starts_from_a_released_run(tmp_path):
     run = shutil.copytree(RELEASE / "run", tmp_path / "run")
     stored = checkpoint.read(run)
-    model = {k: x for k, x in stored.config["model"].items() if k not in defaults.CHOSEN_IN_MODEL}
+    model = {k: x for k, x in stored.config["model"].items() if k in ("name", "use_prev_reward")}
     values = {key: stored.config[key] for key in ("algo", "env", "xla")} | {"model": model}
     config, steps = plain.from_plain(values), stored.state["tally"]["timesteps"]
     tfrl.train(config, run_dir=run, resume=True, stop_steps=steps + 1)
     now = checkpoint.read(run).config
-    assert all(now[key] == stored.config[key] for key in defaults.CHOSEN if key in stored.config)
+    assert now.pop("model").items() >= stored.config.pop("model").items()
+    assert now.items() >= stored.config.items()
 
     for name, changes in {"same": {}, "critic": {"separate_critic": True}}.items():
         new = config.replace(lr=0, train_batch_size=64, **changes)

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import tfrl
 from tests.helpers import SMALL, Toy, same_weights, shake, tiny, train_until_update
-from tfrl.algos.batch import unroll
+from tfrl.learning.batch import unroll
 from tfrl.specs.fragment import Fragment
 
 
@@ -168,16 +168,17 @@ def test_until_there_is_a_reward_every_action_is_tried():
     np.testing.assert_allclose(np.bincount(actions) / len(actions), [1 / 3] * 3, atol=0.1)
 
 
-@pytest.mark.parametrize("keeps", [True, False])
-def test_a_new_unit_of_reward_moves_no_value(keeps):
+def test_a_new_unit_of_reward_moves_no_value():
     env = {"obs": spaces.Discrete(3), "reward": 1.0}
-    with tiny("dqn", env=Toy, env_config=env, rescale_values=keeps).build() as algo:
+    with tiny("dqn", env=Toy, env_config=env).build() as algo:
         algo.train()
         shake(algo)
         before, _ = q_values(algo, [[0, 1, 2]])
         fragment = algo.plan.gather(4)[0].fragment
+        unit = algo.network.reward_scale(0.99)
         algo.learner.observe(fragment._replace(reward=1000 * fragment.reward), 0)
-        assert np.allclose(q_values(algo, [[0, 1, 2]])[0], before, rtol=1e-4) == keeps
+        assert algo.network.reward_scale(0.99) > 10 * unit
+        np.testing.assert_allclose(q_values(algo, [[0, 1, 2]])[0], before, rtol=1e-4)
 
 
 def test_the_burn_in_covers_all_that_attention_reaches():

@@ -11,8 +11,8 @@ from gymnasium import spaces
 import tfrl
 from examples.graph_env import Homing
 from tests.helpers import Toy, same_weights, shake, tiny
-from tfrl.algos.learner import unroll
 from tfrl.envs.batch import VectorBatch
+from tfrl.learning.batch import unroll
 from tfrl.specs.fragment import join
 from tfrl.specs.task import Task
 

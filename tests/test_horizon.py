@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium.spaces import Discrete
 
 import tfrl
 from tests.helpers import Toy, same_weights, shake, tiny
-from tfrl.algos import batch, horizon
-from tfrl.specs.fragment import join
+from tfrl.learning import batch, horizon
+from tfrl.models.heads import Forecast
+from tfrl.ops.distributions import Categorical
+from tfrl.specs.fragment import Fragment, join
 from tfrl.storage import checkpoint
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
 
@@ -38,12 +41,16 @@ def test_each_value_has_the_targets_that_gae_gives_at_its_own_discount(truncate)
         shake(algo)
         fragment, network = join([algo.plan.gather(4)[0].fragment for _ in range(2)]), algo.network
         settings = {"horizon/soon": 1.0, "horizon/late": 1.0}
-        found = horizon.with_advantages(network, fragment, settings, algo.config)[0].targets
+        found = horizon.with_advantages(algo.learner.model, fragment, settings, 0.999, 0.9)[
+            0
+        ].targets
         values = batch.unroll(network, fragment)[0].values
     rungs = (0.5, 0.5), (0.99, 0.9), (0.999, 1.0)
     for band, own, (gamma, lam) in zip(horizon.BANDS, values, rungs, strict=True):
         scale = {"reward_scale": network.reward_scale(gamma)}
-        plain = batch.with_advantages(fragment, own, scale, gamma=gamma, lam=lam, join=True)
+        plain = batch.with_advantages(
+            fragment, own, scale, gamma=gamma, lam=lam, after=batch.successors(fragment)
+        )
         np.testing.assert_allclose(
             found[band] * plain.mask, plain.targets["value"] * plain.mask, atol=1e-4
         )
@@ -54,13 +61,22 @@ def test_each_value_has_the_targets_that_gae_gives_at_its_own_discount(truncate)
     np.testing.assert_allclose(found["reward"] * network.reward_scale(0.0), 3 * plain.mask, 1e-5)
 
 
-def test_the_rate_and_the_push_toward_every_action_fall_late_in_a_run():
-    with tfrl.PPOConfig(env="tfrl/Recall-v0", model="lru", compile=False).build() as algo:
-        early = algo.train()
-        algo.stats.timesteps = 2 * 10**6
-        late = algo.train()
-    assert early["learner/lr"] == pytest.approx(2e-3) and late["learner/lr"] <= 3.01e-4
-    assert late["learner/horizon/barrier"] == pytest.approx(early["learner/horizon/barrier"] / 6)
+def test_the_loss_revives_a_dead_action_and_does_so_more_gently_late_in_a_run():
+    def push(timesteps):
+        """On the logit of an action that is hardly ever taken, where nothing has an advantage."""
+        zeros, logits = tf.zeros([1, 1]), tf.Variable([0.0, -20.0])
+        targets = dict.fromkeys(("advantage", "value", "reward", *horizon.BANDS), zeros)
+        settings = learner.settings(timesteps) | {"reward_scale": 1.0}
+        rows = batch.Batch(Fragment.zeros(algo.network.task, 1, 1, 1), zeros + 1, targets, settings)
+        with tf.GradientTape() as tape:
+            policy = Categorical(tf.reshape(logits, [1, 1, 1, 2]))
+            outputs = Forecast(policy, zeros, [zeros] * 3, tf.zeros([1, 1, 2]), None)
+            loss = learner.loss(outputs, rows)["loss"]
+        return -float(tape.gradient(loss, logits)[1])
+
+    with tiny(model="gru", entropy_coeff=0.01).build() as algo:
+        learner = algo.learner
+        assert push(0) > 2 * push(10**8) > 1e-4  # The entropy's own push is a millionth of that.
 
 
 def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):

@@ -8,17 +8,18 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfrl
-from tests.helpers import Toy, Traced, python, same_weights, shake, tiny, train_until_update
-from tfrl.algos.batch import Batch, shuffled, unroll
+from tests.helpers import SMALL, Toy, Traced, python, same_weights, shake, tiny, train_until_update
 from tfrl.algos.ppo import PPOLearner
 from tfrl.configs.common import OnlineConfig
 from tfrl.configs.plain import CONFIGS
+from tfrl.learning.batch import Batch, shuffled, unroll
 from tfrl.models.heads import Outputs
 from tfrl.models.recurrent import GRU
 from tfrl.ops.distributions import Categorical
 from tfrl.specs.fragment import Fragment
 
 ONLINE = [name for name, cls in CONFIGS.items() if issubclass(cls, OnlineConfig)]
+CORES = "gru", "dnc", "lstm", "gtrxl", "mlp", "gru", "lru", "lstm"  # One for each of those.
 
 
 def finite(algo):
@@ -29,9 +30,10 @@ def finite(algo):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model"),
-    list(zip(ONLINE, ["gru", "dnc", "lstm", "gtrxl", "mlp", "gru", "mlp", "lstm"], strict=True)),
+    list(zip(ONLINE, CORES, strict=True)),
 )
 def test_every_algorithm_and_every_core_trains_every_weight_under_xla(name, model):
+    assert set(CORES) >= SMALL.keys()
     with tiny(name, model, lr=0.01, xla=True).build() as algo:
         before = algo.get_weights()
         train_until_update(algo)
@@ -121,7 +123,7 @@ def test_ppos_loss_by_hand():
 def test_the_kl_penalty_adapts_and_clipping_bounds_the_step():
     with tiny(kl_coeff=0.2, kl_target=1e-9, lr=0.01).build() as algo:
         assert [algo.train()["learner/kl_coeff"] for _ in range(3)] == [0.2, 0.4, 0.8]
-        optimizer = algo.learner.optimizer
+        optimizer = algo.learner.optimizers["actor"]
         optimizer.variables["momentum"].assign(0 * optimizer.variables["momentum"])
         optimizer.apply(tf.fill(optimizer.variables["momentum"].shape, 100.0), tf.constant(0.0))
         assert np.linalg.norm(optimizer.variables["momentum"]) == pytest.approx(0.1 * 0.5, rel=1e-4)
@@ -228,7 +230,7 @@ def test_a3cs_two_halves_make_a2cs_update():
 def test_impalas_rate_and_thread():
     threads = set(threading.enumerate())
     algo = tiny("impala", lr=[[0, 0.05], [100_000, 1e-6]], num_epochs=2, minibatch_size=10).build()
-    assert float(algo.learner.optimizer.keras.learning_rate) == pytest.approx(0.05)
+    assert float(algo.learner.optimizers["actor"].keras.learning_rate) == pytest.approx(0.05)
     assert algo.learner_thread.is_alive()
     results = [algo.train() for _ in range(12)]
     assert 0.05 > results[0]["learner/lr"] > results[5]["learner/lr"] > results[11]["learner/lr"]
@@ -267,7 +269,7 @@ import numpy as np, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-from tests.helpers import PPOLearner, Toy, shake, tiny
+from tests.helpers import SMALL, PPOLearner, Toy, shake, tiny
 
 for name, model, xla in [("ppo", "gru", True), ("ppo", "mlp", False), ("dqn", "mlp", True)]:
     weights = []

@@ -10,9 +10,10 @@ from gymnasium import spaces
 import tfrl
 from tests.helpers import Toy, tiny
 from tests.offline.tasks import random_log
-from tfrl.algos.learner import BaseLearner
 from tfrl.base import machine
 from tfrl.configs import plain, sizes, text
+from tfrl.configs.resolve import ResolvedPolicy
+from tfrl.learning.learner import BaseLearner
 from tfrl.specs.spaces import from_json, to_json
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
@@ -41,7 +42,7 @@ def nothing_is_built(monkeypatch):
     ids=lambda config: f"{config.algo}-{config.model.name}",
 )
 def test_the_estimate_is_a_near_lower_bound(config):
-    network, size = runtime.make_actor(config, TASK), sizes.measure(config, TASK, 1)
+    network, size = runtime.make_actor(ResolvedPolicy(config, TASK)), sizes.measure(config, TASK, 1)
     weights = sum(math.prod(weight.shape) for weight in network.weights)
     assert 0.6 * weights < size.weights <= weights
     assert size.state <= network.state_size

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import tfrl
 from tests.helpers import Toy, tiny
 from tfrl.configs import plain, sizes
+from tfrl.configs.resolve import resolve
 from tfrl.models.encoder import Encoder
 from tfrl.models.image_networks import Convolution, PatchProduct
 from tfrl.ops.compiling import Compiled, repeat
@@ -22,7 +23,7 @@ from tfrl.specs import pictures
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.spaces import Layout
 from tfrl.specs.task import Task
-from tfrl.training import defaults, runtime
+from tfrl.training import runtime
 from tfrl.training.setup import start_from
 
 
@@ -97,7 +98,7 @@ def test_a_setting_that_fits_no_picture_is_refused(space, model, message):
 
 def test_no_narrow_tanh_follows_a_picture_and_a_stored_run_keeps_its_own_encoder():
     task, config = Task(box(4, 84, 84), spaces.Discrete(2)), tfrl.PPOConfig(model="gru")
-    model = defaults.applied(config, defaults.choose(config, task, None, False, list)).model
+    model = resolve(config, task).config.model
     assert (model.hidden, model.units) == ((), 256)
 
     stored = plain.to_plain(tfrl.PPOConfig())
@@ -189,9 +190,7 @@ def test_100_000_steps_of_atari_take_less_than_a_gigabyte_and_other_arrays_are_r
         Task(box(4, 84, 84), spaces.Discrete(2)),
         tfrl.DQNConfig(wrappers="atari", seed=0),
     )
-    spec = replay_spec(
-        defaults.applied(config, defaults.choose(config, task, None, False, list)), 1
-    )
+    spec = replay_spec(resolve(config, task).config, 1)
     assert spec.capacity == 100_000 and 0.7e9 < Replay(0, 0, spec, task, 1).nbytes < 0.72e9
     fragment = Fragment.zeros(task, 17, spec.num_envs, 1)
     fragment.obs[0][:, :, 0] = 1

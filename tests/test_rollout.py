@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import tfrl
 from tests.helpers import CART_POLE, Faulty, Toy, same_weights, shake, tiny
-from tfrl.algos.batch import unroll
+from tfrl.learning.batch import unroll
 from tfrl.specs.fragment import join
 
 

@@ -11,7 +11,7 @@ import tfrl
 from tests.helpers import Toy, same_weights, shake, tiny, train_until_update
 from tests.offline.tasks import log_of
 from tests.test_critic import Secret
-from tfrl.algos.batch import unroll
+from tfrl.learning.batch import unroll
 from tfrl.ops.distributions import Gaussian, Squashed
 from tfrl.ops.weights import get_weights, named_variables
 
@@ -105,7 +105,7 @@ def test_td_errors_match_a_slow_oracle(model, n_step):
         state = unroll(learner.model, windows.map_rows(lambda x: x[:start]))[1] if start else None
         rows = windows.map_rows(lambda x: x[start:], state)
         (policy, q), _ = unroll(learner.model, rows)
-        critics = rows._replace(state=learner.model.critic_state(rows.state))
+        critics = rows._replace(state=learner.model.state_of("critic", rows.state))
         slow = unroll(learner.target, critics)[0].value
         action, log_prob = policy.sample_with_log_prob(noise[start:])
         values, taken = np.minimum(*slow(action)), np.array(q(rows.action))

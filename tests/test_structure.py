@@ -7,8 +7,8 @@ from tests.helpers import ROOT, python
 
 # Each may import only from itself and those before it.
 LAYERS = """
-base specs configs ops models envs replay datasets actors rollout algos plans storage serving
-training analysis experiments api returns testing __init__ compat bin __main__
+base specs configs ops models envs replay datasets actors rollout learning algos plans storage
+serving training analysis experiments api returns testing __init__ compat bin __main__
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "tfrl"
 
@@ -61,7 +61,7 @@ def test_imports_point_one_way():
 def test_no_files_import_each_other_in_a_circle():
     require_no_circle(EDGES)
     with pytest.raises(graphlib.CycleError):
-        require_no_circle(EDGES | {("algos/batch.py", "algos/ppo.py")})
+        require_no_circle(EDGES | {("learning/batch.py", "algos/ppo.py")})
 
 
 def users(module):

@@ -10,8 +10,8 @@ import tfrl
 from tests.games import Abrupt, Depot, Nim, Relay, RLlibVolley, Shifts, Signal, Volley
 from tests.helpers import same_weights, shake, tiny
 from tests.promises.stored import ROOT
-from tfrl.algos.batch import unroll
 from tfrl.compat import rllib
+from tfrl.learning.batch import unroll
 from tfrl.plans.league import League
 from tfrl.serving import layout
 from tfrl.serving.server.host import Host

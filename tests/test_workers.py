@@ -19,7 +19,7 @@ import tfrl
 from tests.helpers import Faulty, Toy, Traced, same_weights, shake, tiny, train_until_update
 from tfrl.actors.ray_hosts import RayHosts
 from tfrl.actors.ray_private import private_settings
-from tfrl.algos.learner import unroll
+from tfrl.learning.batch import unroll
 from tfrl.models.recurrent import GRU
 
 pytestmark = pytest.mark.slow

@@ -5,6 +5,7 @@ import pytest
 
 import tfrl
 from tfrl.configs import plain, text
+from tfrl.storage import migrations
 
 CLEAN = "algo: ppo\nlr: 0.0003\ntrain_batch_size: 10000\nmodel:\n  name: gru\n  units: 10\n"
 
@@ -49,10 +50,13 @@ def test_yes_no_on_and_off_are_booleans_in_any_case():
     assert text.parse("{on: 'no', true: off}", "it") == {"on": "no", True: False}
 
 
-def test_text_that_the_first_release_stored_stays_text():
+def test_text_that_the_first_release_stored_stays_text(tmp_path):
     stored = "format_version: 1\nenv_config:\n  a: ['no', 'On', 'YES', nO, oFf, tRUE, false]\n"
     expected = ["no", "On", "YES", "nO", "oFf", "tRUE", False]
-    assert text.parse(stored, "it")["env_config"]["a"] == expected
+    (tmp_path / "c.yaml").write_text(stored)
+    assert migrations.read_config(tmp_path / "c.yaml")["env_config"]["a"] == expected
+    (tmp_path / "c.yaml").write_text(stored.replace("1", "2"))
+    assert migrations.read_config(tmp_path / "c.yaml")["env_config"]["a"][3:] == [0, 0, 1, 0]
 
 
 def test_json_means_what_it_means_to_python():

@@ -1,7 +1,6 @@
 # The memory must be a filter, and here it is the value that teaches it.
 # tfrl train --config=examples/popgym/NoisyPositionOnlyCartPoleMedium.yaml --stop_steps=1500000
 algo: ppo
-join_fragments: false
 hold_noise: false
 num_envs_per_worker: 64
 env: popgym:popgym-NoisyPositionOnlyCartPoleMedium-v0

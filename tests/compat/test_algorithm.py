@@ -113,13 +113,6 @@ def test_an_evaluation_is_greedy_however_the_run_acts(monkeypatch):
     assert len(actions) == 1
 
 
-def test_restored_q_values_keep_the_unit_that_they_were_trained_in(tmp_path):
-    dqn = rllib.get_agent_class("DQN")
-    with dqn(TINY | {"rescale_values": False}, Toy) as old, dqn(TINY, Toy) as new:
-        new.restore(old.save(tmp_path))
-        assert not new.tfrl.config.rescale_values
-
-
 def test_restored_weights_keep_the_activation_that_they_were_trained_with(tmp_path):
     with build() as old, build(model={"fcnet_hiddens": [4], "fcnet_activation": None}) as new:
         new.restore(old.save(tmp_path))
@@ -306,7 +299,7 @@ def test_impalas_schedule_and_thread():
         .env_runners(num_env_runners=0, num_envs_per_env_runner=2)
     )
     with config.build() as algo:
-        assert float(algo.learner.optimizer.keras.learning_rate) == pytest.approx(0.05)
+        assert float(algo.learner.optimizers["actor"].keras.learning_rate) == pytest.approx(0.05)
         assert algo.learner_thread.is_alive()
         results = [algo.train()["learners"]["default_policy"] for _ in range(3)]
     first, second, third = (result["default_optimizer_learning_rate"] for result in results)

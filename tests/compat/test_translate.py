@@ -85,8 +85,8 @@ def test_rllibs_defaults_are_stated_and_not_left_to_tfrls(algo, expected):
 
 
 def test_a_new_run_gets_none_of_the_ways_that_are_kept_for_stored_runs():
-    assert settings("IMPALA").weighted_baseline
-    assert settings("DQN").rescale_values and settings("APEX").rescale_values
+    with pytest.raises(tfrl.ConfigError, match="`join_fragments` is no longer a setting"):
+        translate("PPO", {"join_fragments": False})
     assert settings().model.image_encoder == "auto"
     assert not settings("DQN").checkpoint_replay  # As `store_buffer_in_checkpoints` is.
 

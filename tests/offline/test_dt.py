@@ -54,7 +54,7 @@ def scrambled(batch, where):
 
 def outputs(algo, batch):
     batch = algo.learner.prepare(tf.nest.map_structure(tf.constant, batch), {})
-    policy = algo.learner.forward(algo.network, batch).policy
+    policy = algo.learner.forward(algo.learner.model, batch).policy
     return (policy.mean if hasattr(policy, "mean") else policy.logits[..., 0, :]).numpy()
 
 

@@ -30,8 +30,6 @@ MEMBERS = {
     "tfrl.models:core": "scan",
     "tfrl.training.algorithm:Algorithm": "train save export stop get_weights set_weights policy "
     "foreach_env learner_thread",
-    "tfrl.rollout:ray_hosts": "private_settings",
-    **{f"tfrl.compat.rllib.learners:Joined{algo}": "loss" for algo in ("PG", "A2C", "PPO")},
     **{
         f"tfrl.algos.{algo.lower()}:{algo}Learner": "loss"
         for algo in ("PG", "A2C", "A3C", "PPO", "IMPALA", "DQN", "SAC")

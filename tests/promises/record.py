@@ -22,12 +22,17 @@ from tfrl.compat import rllib
 from tfrl.serving.layout import MODEL_FILES
 
 MIXED, RECALL = "tests.promises.stored:Mixed", "tfrl/Recall-v0"
+PICTURES = "tests.promises.pictures"
 STEPS, SECOND_EPISODE = 16, 11  # The first episode outlasts every window here.
 LAYERS = {"hidden": [4], "use_prev_reward": True}
 OFFLINE = {"data": stored.DATA, "seed": 0, "xla": False, "updates_per_iteration": 2}
 OFFLINE |= {"train_batch_size": 8, "holdout": 0}
 CRITIC = {"critic_width": 4}
-SHAKES = {"sac-gru": 0.1, "ppo-lru-grid": 0.02}  # More would saturate their actions.
+SHAKES = {
+    "sac-gru": 0.1,
+    "ppo-lru-grid": 0.02,
+    "ppo-encoder": 0.2,
+}  # More would saturate their actions.
 EXPERIMENT = (
     "--env=CartPole-v1 --algo=a2c --set=compile=false --set=model.hidden=[4] "
     "--set=train_batch_size=512 --stop_steps=1"
@@ -38,6 +43,7 @@ def configs():
     """One for each core, each head, and each kind of plan that keeps something of its own."""
     gtrxl = tfrl.GTrXLConfig(width=4, memory=3, **LAYERS)
     dnc = tfrl.DNCConfig(units=4, num_cells=3, cell_size=2, num_read_heads=1, **LAYERS)
+    encoder = tfrl.MLPConfig(hidden=[4], encoder=f"{PICTURES}:Corners")
     replay = {"exact_resume": True, "replay_capacity": 80, "timesteps_per_iteration": 40}
     return {
         "ppo-gtrxl": tiny("ppo", gtrxl, env=MIXED, **CRITIC),
@@ -49,6 +55,7 @@ def configs():
         "ppo-lru-grid": tiny(
             "ppo", "lru", env="tests.promises.stored:Grid", exploration_bonus=True
         ),
+        "ppo-encoder": tiny("ppo", encoder, env=f"{PICTURES}:Views", env_config={"planes": True}),
         "ppo-lru": tfrl.PPOConfig(env=RECALL, model=SMALL["lru"], seed=0, xla=False),
         "bc-lstm": tfrl.BCConfig(
             model=tfrl.LSTMConfig(units=4, **LAYERS), rollout_fragment_length=4, **OFFLINE
@@ -86,6 +93,11 @@ def record(scratch):
         steps = steps_of(tfrl.load_policy("team/checkpoint", agent))
         policies |= {f"team/{kind}#{agent}": steps for kind in ("checkpoint", "export")}
 
+    with tiny("ppo", env="tests.games:Volley", self_play=True, **CRITIC).build() as algo:
+        for _ in range(9):
+            algo.train()
+        algo.save("self-play")
+
     for command in "train --seeds=1,2 --run_dir=seeds", "tune --trials=1 --run_dir=search":
         cli(f"{command} {EXPERIMENT}", Path.cwd()).check_returncode()
 
@@ -120,10 +132,12 @@ def steps_of(policy):
     env.reset(seed=0)
     space.seed(0)
     for t in range(STEPS):
-        if space.shape is None:
+        if space.shape is None and "action_mask" in space.spaces:
             obs = env.observe()
         else:
-            obs = random.normal(0, 0.1, space.shape) if space.dtype.kind == "f" else space.sample()
+            obs = (
+                random.normal(0, 0.1, space.shape) if space.dtype == np.float32 else space.sample()
+            )
         step = {"is_first": t in (0, SECOND_EPISODE), "reward": round(random.normal(), 2)}
         steps.append(step | {"obs": stored.as_lists(space, obs)})
     actions = stored.replay(policy, steps)

@@ -64,7 +64,8 @@ def load(release, path):
 
 def recorded(release):
     """For each stored policy's path, its steps: `obs`, `reward`, `is_first` and `action`."""
-    return json.loads((release / ACTIONS).read_text())
+    files = sorted(release.glob("actions*.json"))
+    return {path: steps for x in files for path, steps in json.loads(x.read_text()).items()}
 
 
 def as_lists(space, value):

@@ -1,4 +1,4 @@
-"""Every release's files open with the same actions, and its names are all still here."""
+"""Every release's files open with the same actions, and its documented names are still here."""
 
 import json
 import shutil
@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 
 import tfrl
-from tests.helpers import cli
-from tests.promises import names, stored
+from tests.helpers import cli, train_until_update
+from tests.promises import names, pictures, stored  # noqa: F401  Loading imports no encoder.
 from tests.promises.stored import RELEASES, assert_acts_as_recorded, recorded
 from tfrl.analysis import curves
 from tfrl.compat import rllib
 from tfrl.configs import plain, text
+from tfrl.configs.base import RETIRED
 from tfrl.experiments import search, seeds
+from tfrl.learning.batch import unroll
 from tfrl.serving.layout import MODEL_FILES
-from tfrl.storage import checkpoint
+from tfrl.specs.fragment import Fragment
+from tfrl.storage import checkpoint, migrations
 
 NEWEST = RELEASES[-1]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
@@ -25,6 +28,10 @@ since_0_2 = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release:
 # Each has its upgrade step in the changelog.
 CHANGED = {f"tfrl {x} --explore: bool = False" for x in ("collect", "evaluate", "inspect")}
 CHANGED |= {"tfrl.Policy.act(explore=False)", "tfrl.evaluate(explore=False)"}
+REMOVED = (*RETIRED, "compat.rllib.learners.Joined", "rollout.ray_hosts")
+UNSCALED = "0.1.0/checkpoints/dqn-mlp", "0.2.0/checkpoints/dqn-unscaled"
+GROWN = {"learner/optimizer/momentum": 1e2, "learner/optimizer/velocity": 1e4}
+CONVERTED = "dqn-mlp", "dqn-unscaled", "apex", "impala-unweighted", "ppo-halving", "rllib-joined"
 
 
 def each_policy(prefix=""):
@@ -41,12 +48,8 @@ def test_this_version_has_been_recorded():
 @each_release
 def test_no_public_name_signature_setting_or_flag_is_removed_or_changed(release):
     promised = set((release / stored.NAMES).read_text().splitlines())
-    assert sorted(promised - set(names.current()) - CHANGED) == []
-
-
-@pytest.mark.parametrize("algo", ["PG", "A2C", "PPO"])
-def test_the_learners_that_stored_rllib_configs_name_are_still_here(algo):
-    assert f"tfrl.compat.rllib.learners.Joined{algo}.loss(batch)" in names.current()
+    missing = promised - set(names.current()) - CHANGED
+    assert sorted(line for line in missing if not any(x in line for x in REMOVED)) == []
 
 
 @pytest.mark.parametrize(
@@ -78,8 +81,48 @@ def test_a_stored_checkpoint_is_restored_whole(release, path, monkeypatch, caplo
     saved = checkpoint.read(path)
     with tfrl.restore(path) as algo:
         assert algo.stats.timesteps == saved.state["tally"]["timesteps"] > 0
-        assert all(np.any(algo.learner.variables[f"optimizer/{x}"]) for x in ("count", "momentum"))
-    assert "Replay starts empty" not in caplog.text
+        written = np.load(saved.arrays_file)
+        for name in (x for x in written if x.startswith("learner/") and "optimizer/" in x):
+            factor = GROWN.get(name, 1) if f"{release.name}/{path}" in UNSCALED else 1
+            restored = algo.learner.variables[name.removeprefix("learner/")].numpy()
+            np.testing.assert_array_equal(restored, written[name] * factor)
+        if path.removeprefix("checkpoints/") in CONVERTED:
+            assert np.isfinite(train_until_update(algo)["learner/loss"])
+    assert "Replay starts empty" not in caplog.text and np.any(
+        written["learner/optimizer/momentum"]
+    )
+
+
+@pytest.mark.slow
+def test_q_values_that_were_stored_in_another_unit_stay_the_same(tmp_path):
+    release = stored.ROOT / "0.2.0"
+    expected = json.loads((release / "values.json").read_text())
+    path = shutil.copytree(release / "checkpoints/dqn-unscaled", tmp_path / "copy")
+    checkpoint.rewrite(path)  # Once it is in today's format, it must not be converted again.
+    with tfrl.restore(path) as algo:
+        rows = Fragment.zeros(algo.network.task, 2, 1, 1)._replace(
+            obs=(np.float32(expected["obs"]),)
+        )
+        for name, network in {"network": algo.network, "target": algo.learner.target}.items():
+            values = unroll(network, rows)[0].value * algo.network.reward_scale(algo.config.gamma)
+            np.testing.assert_allclose(values, expected[name], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_rllib_checkpoint_that_names_a_joined_learner_goes_on():
+    path = stored.ROOT / "0.1.0/checkpoints/rllib-joined"
+    with rllib.Algorithm.from_checkpoint(path) as algo:
+        algo.restore(path)
+        assert algo.tfrl.config.learner is None and algo.iteration == 1
+        assert_acts_as_recorded(algo.policy, recorded(path.parents[1])["checkpoints/rllib-joined"])
+
+
+@pytest.mark.slow
+@since_0_2
+def test_stored_self_play_keeps_its_pool(release, caplog):
+    with tfrl.restore(release / "self-play") as algo:
+        assert algo.train()["self_play/pool_size"] == 3
+    assert "new pool" not in caplog.text
 
 
 @pytest.mark.slow
@@ -129,8 +172,8 @@ def test_a_stored_search_is_finished_and_keeps_its_scores(release):
 @each_release
 def test_a_stored_config_keeps_every_value(release):
     values = text.read(release / "run/config.yaml")
-    now = plain.to_plain(plain.from_plain(values))
-    del values["format_version"]
+    now = plain.to_plain(plain.from_plain(migrations.config(values)))
+    values = {key: x for key, x in values.items() if key not in ("format_version", *RETIRED)}
     assert values.pop("model").items() <= now["model"].items() and values.items() <= now.items()
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from gymnasium import spaces
 
 import tfrl
+from tfrl.configs.resolve import ResolvedPolicy
 from tfrl.ops import weights
 from tfrl.specs.task import Task
 from tfrl.training.runtime import make_actor
@@ -99,7 +100,7 @@ def env_of(config):
 def random_network(config, seed=0):
     """Heads start at zero, which would make every policy the same."""
     env, rng = env_of(config), np.random.default_rng(seed)
-    network = make_actor(config, Task(env.observation_space, env.action_space))
+    network = make_actor(ResolvedPolicy(config, Task(env.observation_space, env.action_space)))
     for name, variable in weights.named_variables(network).items():
         if variable.trainable:
             fan_in = np.prod(variable.shape[:-1]) if len(variable.shape) > 1 else 100

@@ -1,22 +1,21 @@
 """Advantage actor-critic (Mnih et al. 2016): one gradient step on each batch."""
 
-from tfrl.algos.batch import Batch
-from tfrl.algos.learner import BaseLearner
+from tfrl.configs.on_policy import A2CSettings
+from tfrl.learning.batch import Batch, Scalars
+from tfrl.learning.learner import BaseLearner
 from tfrl.models.heads import Outputs
 from tfrl.ops import losses
 from tfrl.ops.compiling import Tensors
 from tfrl.specs.fragment import Fragment
 
 
-class A2CLearner(BaseLearner):
-    scheduled: tuple[str, ...] = ("lr", "entropy_coeff")
-
-    def learn(self, fragment: Fragment, settings: Tensors) -> Tensors:
+class A2CLearner(BaseLearner[A2CSettings]):
+    def learn(self, fragment: Fragment, settings: Scalars) -> Tensors:
         with self.normalizing(fragment, settings) as settings:
             batch, measured = self.prepare(fragment, settings)
             return self.step(batch)[0] | measured
 
-    def prepare(self, fragment: Fragment, settings: Tensors) -> tuple[Batch, Tensors]:
+    def prepare(self, fragment: Fragment, settings: Scalars) -> tuple[Batch, Tensors]:
         return self.with_advantages(fragment, settings, self.config.lambda_)
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:

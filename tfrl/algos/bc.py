@@ -1,14 +1,13 @@
 """Behaviour cloning: the likelihood of the data's actions, and the value of acting as it did."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
-from tfrl.algos.batch import Batch, real_steps, unroll, with_advantages
-from tfrl.algos.learner import BaseLearner
-from tfrl.algos.protocol import Update
+from tfrl.configs.offline import BCSettings
 from tfrl.datasets.sampling import Steps
+from tfrl.learning.batch import Batch, Scalars, real_steps, unroll, with_advantages
+from tfrl.learning.learner import BaseLearner, Update
 from tfrl.models.heads import Outputs
 from tfrl.models.network import Network
 from tfrl.ops import losses
@@ -16,10 +15,10 @@ from tfrl.ops.compiling import Tensors
 from tfrl.specs.fragment import Fragment
 
 
-class BCLearner(BaseLearner):
+class BCLearner(BaseLearner[BCSettings]):
     """A fragment's actions are as applied. The feedback is the state after its T steps."""
 
-    def __init__(self, config: Any, network: Network) -> None:
+    def __init__(self, config: BCSettings, network: Network) -> None:
         super().__init__(config, network)
         self._compiled_measure = self.compiled(self._measure)
 
@@ -28,11 +27,11 @@ class BCLearner(BaseLearner):
         metrics, state = self.compiled_learn(fragment, settings)
         return Update(self.report(metrics, settings), state.numpy())
 
-    def learn(self, fragment: Fragment, settings: Tensors) -> tuple[Tensors, tf.Tensor]:
+    def learn(self, fragment: Fragment, settings: Scalars) -> tuple[Tensors, tf.Tensor]:
         config, fragment = self.config, self._with_raw_actions(fragment)
         values, settings = unroll(self.network, fragment)[0].value, self.with_scale(settings)
         batch = with_advantages(
-            fragment, values, settings, gamma=config.gamma, lam=config.lambda_, join=False
+            fragment, values, settings, gamma=config.gamma, lam=config.lambda_, after=None
         )
         state = unroll(self.network, batch.rows)[1]
         metrics, _ = self.step(batch)

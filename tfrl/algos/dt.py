@@ -5,22 +5,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl.algos.batch import Batch
-from tfrl.algos.learner import BaseLearner
-from tfrl.algos.protocol import Update
+from tfrl.configs.offline import DTSettings
 from tfrl.datasets.sampling import Steps, Windows
+from tfrl.learning.batch import Batch, Scalars
+from tfrl.learning.learner import BaseLearner, Part, Update
 from tfrl.models.decision_network import UNBOUNDED, DecisionNetwork
+from tfrl.models.ensemble import ACTOR, Ensemble
 from tfrl.ops import losses
 from tfrl.ops.compiling import Tensors
 from tfrl.ops.weights import named_variables, seeded
 from tfrl.specs.task import Task
 
 
-class DTLearner(BaseLearner):
+class DTLearner(BaseLearner[DTSettings]):
     """Takes `Windows` where other learners take a fragment."""
 
-    def __init__(self, config: Any, network: Any) -> None:
-        super().__init__(config, network, beta_1=config.betas[0], beta_2=config.betas[1])
+    def __init__(self, config: DTSettings, network: Any) -> None:
+        super().__init__(config, network)
         self.decayed = {
             name: variable.value
             for name, variable in named_variables(network).items()
@@ -28,20 +29,24 @@ class DTLearner(BaseLearner):
         }
         self._compiled_measure = self.compiled(self._measure)
 
+    def parts(self) -> dict[str, Part]:
+        first, second = self.config.betas
+        return {ACTOR: Part(self.make_actor, adam={"beta_1": first, "beta_2": second})}
+
     @classmethod
-    def make_actor(cls, config: Any, task: Task) -> DecisionNetwork:
+    def make_actor(cls, config: DTSettings, task: Task) -> DecisionNetwork:
         with seeded(config.seed):
             return DecisionNetwork(config, task)
 
-    def prepare(self, windows: Any, settings: Tensors) -> Batch:
+    def prepare(self, windows: Any, settings: Scalars) -> Batch:
         rows = windows.rows._replace(action=self.network.actions.to_raw(windows.rows.action))
         targets = {"returns_to_go": windows.returns_to_go, "t": windows.t}
         targets["next_returns_to_go"] = self.network.scaled(windows.returns_to_go - rows.reward)
         return Batch(rows, tf.cast(windows.t >= 0, tf.float32), targets, settings)
 
-    def forward(self, network: Any, batch: Batch) -> Any:
+    def forward(self, model: Ensemble, batch: Batch) -> Any:
         rows, to_go, t = batch.rows, batch.targets["returns_to_go"], batch.targets["t"]
-        return network(rows.obs, to_go, rows.action, t, batch.settings.get("dropout_seed"))
+        return model.actor(rows.obs, to_go, rows.action, t, batch.settings.get("dropout_seed"))
 
     def loss(self, outputs: Any, batch: Batch) -> Tensors:
         config = self.config
@@ -56,15 +61,15 @@ class DTLearner(BaseLearner):
             loss += config.loss_coef_returns_to_go * terms["returns_to_go_loss"]
         return terms | {"loss": loss}
 
-    def settings(self, timesteps: int) -> dict[str, np.float32]:
+    def settings(self, timesteps: int) -> Scalars:
         warm = min(1, (self.state["updates"] + 1) / max(self.config.warmup_updates, 1))
         settings = super().settings(timesteps)
-        return settings | {"lr": np.float32(settings["lr"] * warm)}
+        return {**settings, "lr": np.float32(settings["lr"] * warm)}
 
     def update(self, windows: Windows, timesteps: int) -> Update:
         settings = self.settings(timesteps)
-        seed = {"dropout_seed": self.random().integers(2**31, dtype=np.int32)}
-        return Update(self.report(self.compiled_learn(windows, settings | seed), settings))
+        with_seed = {**settings, "dropout_seed": self.random().integers(2**31, dtype=np.int32)}
+        return Update(self.report(self.compiled_learn(windows, with_seed), settings))
 
     def evaluate(self, windows: Windows, timesteps: int) -> Update:
         """The loss without dropout."""
@@ -85,7 +90,7 @@ class DTLearner(BaseLearner):
             values = values if is_new else np.append(values, variable.numpy())
             variable.assign([values.min(), values.max()])
 
-    def learn(self, windows: Windows, settings: Tensors) -> Tensors:
+    def learn(self, windows: Windows, settings: Scalars) -> Tensors:
         metrics, _ = self.step(self.prepare(windows, settings))
         if self.config.weight_decay:  # Apart from the gradient, as in AdamW.
             for kernel in self.decayed.values():
@@ -94,5 +99,5 @@ class DTLearner(BaseLearner):
 
     def _measure(self, windows: Windows) -> tf.Tensor:
         batch = self.prepare(windows, {})
-        terms = self.loss(self.forward(self.network, batch), batch)
+        terms = self.loss(self.forward(self.model, batch), batch)
         return losses.masked_mean(terms["loss"], batch.mask)

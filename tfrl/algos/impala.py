@@ -2,19 +2,17 @@
 
 import tensorflow as tf
 
-from tfrl.algos.batch import Batch, real_steps, shuffled, transitions
-from tfrl.algos.learner import BaseLearner
-from tfrl.algos.protocol import Update
+from tfrl.configs.on_policy import IMPALASettings
+from tfrl.learning.batch import Batch, Scalars, real_steps, shuffled, transitions
+from tfrl.learning.learner import BaseLearner, Update
 from tfrl.models.heads import Outputs
 from tfrl.ops import losses, returns
 from tfrl.ops.compiling import Tensors, repeat
 from tfrl.specs.fragment import Fragment
 
 
-class IMPALALearner(BaseLearner):
+class IMPALALearner(BaseLearner[IMPALASettings]):
     """V-trace runs inside the loss, on all T + 1 rows, so every pass has current targets."""
-
-    scheduled = ("lr", "entropy_coeff")
 
     def update(self, fragment: Fragment, timesteps: int) -> Update:
         config, settings = self.config, self.settings(timesteps)
@@ -25,15 +23,16 @@ class IMPALALearner(BaseLearner):
             self.report(self.compiled_learn(fragment, order, settings), settings, len(order))
         )
 
-    def learn(self, fragment: Fragment, order: tf.Tensor, settings: Tensors) -> Tensors:
+    def learn(self, fragment: Fragment, order: tf.Tensor, settings: Scalars) -> Tensors:
         with self.normalizing(fragment, settings) as settings:
             # The size of the advantages, from the whole batch so that it is the same on any split.
             batch = Batch(fragment, real_steps(fragment), {}, settings)
             outputs = self.forward(self.model, batch)
             targets, advantages, _ = self._vtrace(outputs, batch)
             explained = losses.explained_variance(outputs.value[:-1], targets, batch.mask)
-            advantages *= self.rescale(*losses.moments(targets, batch.mask, 0.0), settings)
-            settings["centre"], settings["spread"] = losses.moments(advantages, batch.mask)
+            factor, settings = self.rescale(*losses.moments(targets, batch.mask, 0.0), settings)
+            centre, spread = losses.moments(advantages * factor, batch.mask)
+            batch = batch.with_settings(**settings, centre=centre, spread=spread)
             metrics, _ = repeat(
                 lambda i: (self.step(batch.columns(order[i]))[0], ()), order.shape[0]
             )
@@ -42,12 +41,9 @@ class IMPALALearner(BaseLearner):
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:
         settings, values = batch.settings, outputs.value[:-1]
         targets, advantages, log_prob = self._vtrace(outputs, batch)
-        centre = settings["centre"]
-        if (
-            self.config.weighted_baseline
-        ):  # Off-policy, only then does it leave the gradient as it is.
-            ratio = tf.exp(tf.stop_gradient(log_prob) - batch.rows.log_prob[:-1])
-            centre *= tf.minimum(ratio, self.config.clip_pg_rho)
+        # Off-policy, only a weighted baseline leaves the expected gradient as it is.
+        ratio = tf.exp(tf.stop_gradient(log_prob) - batch.rows.log_prob[:-1])
+        centre = settings["centre"] * tf.minimum(ratio, self.config.clip_pg_rho)
         terms = losses.actor_critic(
             -log_prob * ((advantages - centre) / settings["spread"]),
             values - targets,

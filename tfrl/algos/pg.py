@@ -1,7 +1,7 @@
 """The plain policy gradient, REINFORCE (Williams 1992)."""
 
 from tfrl.algos.a2c import A2CLearner
-from tfrl.algos.batch import Batch
+from tfrl.learning.batch import Batch, Scalars
 from tfrl.ops import losses
 from tfrl.ops.compiling import Tensors
 from tfrl.specs.fragment import Fragment
@@ -14,7 +14,7 @@ class PGLearner(A2CLearner):
     fragment cuts short, which would otherwise look like failures.
     """
 
-    def prepare(self, fragment: Fragment, settings: Tensors) -> tuple[Batch, Tensors]:
+    def prepare(self, fragment: Fragment, settings: Scalars) -> tuple[Batch, Tensors]:
         batch, measured = self.with_advantages(fragment, settings, lam=1)
-        batch.targets["advantage"] = losses.standardize(batch.targets["value"], batch.mask)
-        return batch, measured
+        advantage = losses.standardize(batch.targets["value"], batch.mask)
+        return batch.with_targets(advantage=advantage), measured

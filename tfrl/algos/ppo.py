@@ -1,16 +1,15 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfrl.algos import horizon
-from tfrl.algos.batch import Batch, real_steps, shuffled
-from tfrl.algos.learner import BaseLearner
-from tfrl.algos.protocol import Update
 from tfrl.base.schedules import value_at
+from tfrl.configs.on_policy import PPOSettings
+from tfrl.learning import horizon
+from tfrl.learning.batch import Batch, Scalars, real_steps, shuffled
+from tfrl.learning.learner import BaseLearner, Update
 from tfrl.models.heads import ForecastHead, Head, Outputs
 from tfrl.models.network import Network
 from tfrl.ops import losses
@@ -19,80 +18,73 @@ from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
 
 
-class PPOLearner(BaseLearner):
-    scheduled = ("lr", "entropy_coeff", "clip_param")
-
-    def __init__(self, config: Any, network: Network) -> None:
+class PPOLearner(BaseLearner[PPOSettings]):
+    def __init__(self, config: PPOSettings, network: Network) -> None:
         super().__init__(config, network)
         self.state["kl_factor"] = 1.0  # How far `kl_coeff` has adapted.
         self.state |= {"lr_factor": 1.0, "has_terminated": False}
         self.state |= horizon.first_state() if config.adaptive_horizon else {}
 
     @staticmethod
-    def make_head(config: Any, task: Task) -> Head:
+    def make_head(config: PPOSettings, task: Task) -> Head:
         if not config.adaptive_horizon:
             return BaseLearner.make_head(config, task)
         return ForecastHead(task, config.model.head_hidden, config.model.activation)
 
     def update(self, fragment: Fragment, timesteps: int) -> Update:
-        config = self.config
-        kl_coeff = np.float32(config.kl_coeff * self.state["kl_factor"])
-        adapts = config.lr_kl_target is not None
-        self.state["has_terminated"] = self.state["has_terminated"] or bool(
-            fragment.terminated.any()
-        )
-        may_damp = np.float32(adapts and self.state["has_terminated"])
-        settings = self.settings(timesteps) | {"kl_coeff": kl_coeff}
-        settings |= {k: np.float32(x) for k, x in self.state.items() if k.startswith("horizon/")}
-        if config.adaptive_horizon:
-            settings["horizon/barrier"] = np.float32(value_at(horizon.BARRIER, timesteps))
+        config, state, settings = self.config, self.state, self.settings(timesteps)
+        state["has_terminated"] = state["has_terminated"] or bool(fragment.terminated.any())
+        may_damp = np.float32(config.lr_kl_target is not None and state["has_terminated"])
 
         # A minibatch is whole sequences for a memory, and otherwise any steps.
         steps = fragment.width * config.rollout_fragment_length
         unit = config.rollout_fragment_length if self.network.core else 1
         size = math.ceil(config.minibatch_rows / unit)
         order = shuffled(self.random(), steps // unit, size, config.num_epochs)
-        learned = self.compiled_learn(self.with_critic_state(fragment), order, may_damp, settings)
-        if config.adaptive_horizon:
-            horizon.adapt(self.state, **{k: x.numpy() for k, x in learned.pop("evidence").items()})
+        fragment = self.with_critic_state(fragment)
+        learned, evidence = self.compiled_learn(fragment, order, may_damp, settings)
+        if evidence:
+            horizon.adapt(state, **{name: x.numpy() for name, x in evidence.items()})
         metrics = self.report(learned, settings, len(order))
-        metrics |= {k: x for k, x in self.state.items() if k.startswith("signal/")}
+        metrics |= {key: x for key, x in state.items() if key.startswith("signal/")}
 
         if target := config.kl_target:  # The paper's rule, section 4.
             kl = metrics["kl"]
             change = 2 if kl > 1.5 * target else 0.5 if kl < target / 1.5 else 1
-            self.state["kl_factor"] = min(max(self.state["kl_factor"] * change, 1e-4), 1e4)
-        if adapts and len(order) > 1 and settings["lr"] > 0:
+            state["kl_factor"] = min(max(state["kl_factor"] * change, 1e-4), 1e4)
+        if config.lr_kl_target is not None and len(order) > 1 and settings["lr"] > 0:
             # The divergence goes with the rate's square, and half of that correction is made.
             target = value_at(config.lr_kl_target, timesteps) * metrics["lr_share"]
             ratio = target / max(metrics["final_kl"], 1e-12)
-            factor = self.state["lr_factor"] * min(max(ratio**0.25, 0.7), 1.2)
-            self.state["lr_factor"] = min(max(factor, 0.01), 1.0)
+            factor = state["lr_factor"] * min(max(ratio**0.25, 0.7), 1.2)
+            state["lr_factor"] = min(max(factor, 0.01), 1.0)
         return Update(metrics)
 
-    def settings(self, timesteps: int) -> dict[str, np.float32]:
-        settings = super().settings(timesteps)
-        if self.config.lr_kl_target is None:
-            return settings
-        lr = np.float32(settings["lr"] * self.state["lr_factor"])
-        return settings | {"lr": lr} | ({"critic_lr": settings["lr"]} if self.critic else {})
+    def settings(self, timesteps: int) -> Scalars:
+        config, state, scheduled = self.config, self.state, super().settings(timesteps)
+        adapted = {"kl_coeff": config.kl_coeff * state["kl_factor"]}
+        if config.lr_kl_target is not None:
+            adapted["lr"] = scheduled["lr"] * state["lr_factor"]
+            adapted |= {"critic_lr": scheduled["lr"]} if config.has_critic else {}
+        if config.adaptive_horizon:
+            adapted |= horizon.settings(state, timesteps)
+        return {**scheduled, **{name: np.float32(x) for name, x in adapted.items()}}
 
     def learn(
-        self, fragment: Fragment, order: tf.Tensor, may_damp: tf.Tensor, settings: Tensors
-    ) -> Tensors:
+        self, fragment: Fragment, order: tf.Tensor, may_damp: tf.Tensor, settings: Scalars
+    ) -> tuple[Tensors, Tensors]:
         """A gradient step for each row of `order`, on the columns that it lists."""
+        config = self.config
+        evidence: Tensors = {}
         with self.normalizing(fragment, settings) as settings:
-            if (config := self.config).adaptive_horizon:
-                batch, measured, seen = horizon.with_advantages(
-                    self.model, fragment, settings, config
+            if config.adaptive_horizon:
+                batch, measured, evidence = horizon.with_advantages(
+                    self.model, fragment, settings, config.gamma, config.lambda_
                 )
-                measured["evidence"] = seen
             else:
                 batch, measured = self.with_advantages(fragment, settings, config.lambda_)
-            measured["lr_share"] = tf.where(
-                may_damp > 0, _share(fragment, measured["advantage_std"]), 1.0
-            )
-            settings["lr"] *= measured["lr_share"]
+            share = tf.where(may_damp > 0, _share(fragment, measured["advantage_std"]), 1.0)
+            batch = batch.with_settings(lr=settings["lr"] * share)
             batch = batch if self.network.core else batch.as_single_steps()
 
             def step(i: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
@@ -100,8 +92,9 @@ class PPOLearner(BaseLearner):
                 return metrics, metrics.pop("final_kl")
 
             metrics, kls = repeat(step, order.shape[0])
-        last = math.ceil(order.shape[0] / max(self.config.num_epochs, 2))
-        return metrics | measured | {"final_kl": tf.reduce_mean(kls[-last:])}
+        last = math.ceil(order.shape[0] / max(config.num_epochs, 2))
+        measured |= {"lr_share": share, "final_kl": tf.reduce_mean(kls[-last:])}
+        return metrics | measured, evidence
 
     def measure(self, outputs: Outputs, batch: Batch) -> Tensors:
         log_prob = outputs.policy.log_prob(batch.rows.action)

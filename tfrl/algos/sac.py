@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl.algos import target, windows
-from tfrl.algos.batch import Batch, unroll
-from tfrl.algos.learner import BaseLearner
-from tfrl.algos.protocol import Update
-from tfrl.base.schedules import value_at
-from tfrl.models.actor_critic import ActorCritic
+from tfrl.configs.off_policy import SACSettings
+from tfrl.learning import replay
+from tfrl.learning.batch import Batch, Scalars, unroll
+from tfrl.learning.learner import Part, Update
+from tfrl.models.ensemble import ACTOR, CRITIC, Ensemble
 from tfrl.models.heads import Head, Outputs, SquashedHead
 from tfrl.models.network import Network
 from tfrl.models.twin_q import TwinQ
 from tfrl.ops.compiling import Tensors
 from tfrl.ops.distributions import Categorical, Joint
-from tfrl.ops.weights import get_weights, named_variables, prefixed, seeded, set_weights
+from tfrl.ops.weights import seeded
 from tfrl.replay.buffer import ReplayBatch
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
@@ -31,22 +30,21 @@ _CHOICE_ENTROPY = 0.3  # Of the most that the legal choices allow.
 _BOX_ENTROPY = -1.0  # Of each continuous element.
 
 
-class SACLearner(BaseLearner):
-    def __init__(self, config: Any, network: Network) -> None:
+class SACLearner(replay.ReplayLearner[SACSettings]):
+    def __init__(self, config: SACSettings, network: Network) -> None:
         super().__init__(config, network)
-        self.q = self.model.critic
-        self.target = self.make_critic(config, network.task)
         self.log_temperature = self.q.head.log_temperature
         self.log_temperature.assign(math.log(config.initial_temperature or _FIRST_TEMPERATURE))
-        self.state["trained_rows"] = 0
-        self._compiled_observe = self.compiled(self._observe)
+
+    def parts(self) -> dict[str, Part]:
+        return {ACTOR: Part(self.make_actor), CRITIC: Part(self.make_critic, target="target")}
 
     @staticmethod
-    def make_head(config: Any, task: Task) -> Head:
+    def make_head(config: SACSettings, task: Task) -> Head:
         return SquashedHead(task, config.model.head_hidden, config.model.activation)
 
     @staticmethod
-    def make_critic(config: Any, task: Task) -> Network:
+    def make_critic(config: SACSettings, task: Task) -> Network:
         model = config.model
         with seeded((config.seed or 0) + 2**63):
             return Network(
@@ -58,56 +56,29 @@ class SACLearner(BaseLearner):
             )
 
     def update(self, batch: ReplayBatch, timesteps: int) -> Update:
-        """One gradient step for each `batch_columns` of the N windows.
-
-        The feedback is the absolute TD errors, `[sequence_length, N]`, for new priorities.
-        """
         config, state, drawn = self.config, self.state, batch.windows
         if not state["updates"]:
-            set_weights(named_variables(self.target), get_weights(named_variables(self.q)))
+            self.copy_to_targets()
         noise = self.random().random((*drawn.reward.shape, self.network.noise_size), np.float32)
-        settings = self.settings(timesteps)
-        is_warm = state["trained_rows"] >= config.critic_warmup * config.batch_rows
-        noisy = drawn._replace(extras=drawn.extras | {"noise": noise})
-        metrics, errors = self.compiled_learn(
-            noisy, batch.importance, np.float32(is_warm), settings
-        )
-        state["trained_rows"] += drawn.width * config.sequence_length
-        numbers = self.report(metrics, settings, len(errors))
-        numbers["trained_rows"] = state["trained_rows"]
-        return Update(numbers, np.concatenate(errors.numpy(), 1))
+        batch = batch._replace(windows=drawn._replace(extras=drawn.extras | {"noise": noise}))
+        if state["trained_rows"] < config.critic_warmup * config.batch_rows:
+            return self.replayed(batch, timesteps, lr=np.float32(0))
+        return self.replayed(batch, timesteps)
 
-    def settings(self, timesteps: int) -> dict[str, np.float32]:
-        config = self.config
-        critic_lr = value_at(config.lr if config.critic_lr is None else config.critic_lr, timesteps)
-        return super().settings(timesteps) | {"critic_lr": np.float32(critic_lr)}
-
-    def learn(
-        self, drawn: Fragment, importance: tf.Tensor, is_warm: tf.Tensor, settings: Tensors
-    ) -> tuple[Tensors, tf.Tensor]:
-        settings = self.with_scale(settings) | {"lr": settings["lr"] * is_warm}
-        return windows.for_each_batch(
-            drawn,
-            importance,
-            self.config.batch_columns,
-            lambda x: self.prepare(x, settings),
-            self.step,
-        )
-
-    def prepare(self, fragment: Fragment, settings: Tensors) -> Batch:
+    def prepare(self, fragment: Fragment, settings: Scalars) -> Batch:
         """The soft target: r + gamma * (the smaller target value + temperature * entropy)."""
         config, has_memory = self.config, bool(self.network.core)
         temperature = tf.exp(self.log_temperature) / settings["reward_scale"]
-        rows = windows.burned_in(self.model, fragment, config.burn_in_rows)
+        rows = replay.burned_in(self.model, fragment, config.burn_in_rows)
         ahead = rows if has_memory else rows.map_rows(lambda x: x[1:])
-        (policy, q), _ = unroll(ActorCritic(self.network, self.target), ahead)
+        (policy, q), _ = unroll(Ensemble(self.model.networks | self.targets), ahead)
         action, entropy = self.draw(policy, ahead.extras["noise"])
         values, bonuses = (
             x[int(has_memory) :] for x in (tf.minimum(*q(action)), temperature * entropy)
         )
-        targets = windows.n_step_targets(config, rows, values, settings, bonuses)
-        settings = settings | {"temperature": temperature}
-        return windows.learned_part(rows, targets, config.sequence_length, settings)
+        targets = replay.n_step_targets(config, rows, values, settings, bonuses)
+        batch = replay.learned_part(rows, targets, config.sequence_length, settings)
+        return batch.with_settings(temperature=temperature)
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:
         (policy, q), targets, settings = outputs, batch.targets, batch.settings
@@ -128,7 +99,7 @@ class SACLearner(BaseLearner):
 
     def step(self, batch: Batch) -> tuple[Tensors, Tensors]:
         config, (metrics, terms) = self.config, super().step(batch)
-        target.average(self.target, self.q, config.tau)
+        self.average_targets(config.tau)
         # The temperature rises while the entropy is too low. It waits whenever the actor does.
         gap = (metrics["target_entropy"] - metrics["entropy"]) / self.network.task.action_size
         moves = (batch.settings["lr"] > 0) & tf.math.is_finite(gap)
@@ -159,22 +130,11 @@ class SACLearner(BaseLearner):
         most = tf.reduce_sum(tf.math.log(tf.maximum(tf.reduce_sum(legal, -1), 1.0)), -1)
         return _CHOICE_ENTROPY * most + _BOX_ENTROPY * actions.continuous_size
 
-    def observe(self, fragment: Fragment, timesteps: int) -> None:
-        self._compiled_observe(fragment, self.settings(timesteps))
-
-    def _observe(self, fragment: Fragment, settings: Tensors) -> None:
-        gamma, scale = self.config.gamma, self.q.return_scale
+    def merge(self, fragment: Fragment, settings: Scalars) -> None:
+        scale = self.q.return_scale
         was_known = scale.is_known() if scale else True
-        with (
-            target.keeping_values(self.q, self.target, fragment, gamma, settings["lr"]),
-            self.normalizing(fragment, settings),
-        ):
-            pass
-        target.copy_statistics(self.target, self.q)
+        super().merge(fragment, settings)
+        self.copy_to_targets(only_statistics=True)
         if scale and self.config.initial_temperature is None:  # The first reward gives it a unit.
-            unit = tf.where(was_known, 1.0, scale.scale(gamma))
+            unit = tf.where(was_known, 1.0, scale.scale(self.config.gamma))
             self.log_temperature.assign_add(tf.math.log(unit))
-
-    @property
-    def variables(self) -> dict[str, Any]:
-        return super().variables | prefixed("target", named_variables(self.target))

@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.algos.protocol import Update
+from tfrl.learning.learner import Update
 from tfrl.models.team import TeamActors
 from tfrl.ops.weights import prefixed
 from tfrl.specs.fragment import Fragment
+
+
+def _own(named: Any, name: str) -> dict[str, Any]:
+    prefix = f"policies/{name}/"
+    return {k.removeprefix(prefix): x for k, x in named.items() if k.startswith(prefix)}
 
 
 class TeamLearner:
@@ -37,10 +42,16 @@ class TeamLearner:
         each = {name: dict(learner.state) for name, learner in self.learners.items()}
         return {"updates": sum(x["updates"] for x in each.values()), "policies": each}
 
-    @state.setter
-    def state(self, values: Mapping[str, Any]) -> None:
+    def restore(self, weights: Any, variables: Any, state: Any) -> None:
         for name, learner in self.learners.items():
-            learner.state |= values["policies"][name]
+            learner.restore(_own(weights, name), _own(variables, name), state["policies"][name])
+
+    def fitted(self, weights: Any) -> dict[str, Any]:
+        found = dict(weights)
+        for name, learner in self.learners.items():
+            found = {k: x for k, x in found.items() if not k.startswith(f"policies/{name}/")}
+            found |= prefixed(f"policies/{name}", learner.fitted(_own(weights, name)))
+        return found
 
     @property
     def weights(self) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import numpy as np
 
 from tfrl.analysis import figures
 from tfrl.base.errors import ConfigError, DataError, suggest
-from tfrl.configs import plain, text
+from tfrl.configs import plain
+from tfrl.storage import migrations
 from tfrl.storage.run_directory import CONFIG, METRICS
 
 _MAX_LINE = 1 << 20
@@ -71,7 +72,11 @@ def _read(file: Path) -> Run:
                         raise DataError(f"{file}, line {number} is not a JSON result.") from None
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from None
-    return Run(file.parent, plain.dotted(text.read(config)) if config.exists() else {}, results)
+    return Run(
+        file.parent,
+        plain.dotted(migrations.read_config(config)) if config.exists() else {},
+        results,
+    )
 
 
 def group(runs: Sequence[Run], by: Sequence[str] = ()) -> dict[str, list[Run]]:

@@ -13,12 +13,13 @@ from tfrl.analysis.evaluation import open_policy
 from tfrl.analysis.progress import Progress, progress_of
 from tfrl.analysis.symptoms import Finding
 from tfrl.base.errors import CheckpointError, ConfigError, DataError
-from tfrl.configs import plain, text
+from tfrl.configs import plain
+from tfrl.configs.common import Config
 from tfrl.envs.making import close_env
 from tfrl.envs.playing import Recorder, play
 from tfrl.specs.spaces import Layout
 from tfrl.specs.task import Task
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, migrations
 from tfrl.storage.run_directory import CONFIG
 
 NOT_PLAYED = "not_played"
@@ -38,7 +39,7 @@ def diagnose(run_dir: str | Path, **where: Any) -> list[Finding]:
         raise ConfigError(f"{run_dir} holds {len(runs)} runs. Name one, such as {runs[0].path}.")
     if not (run := runs[0]).results:
         raise DataError(f"{run.path} has no results yet.")
-    config: Any = plain.from_plain(text.read(run.path / CONFIG))
+    config = plain.from_plain(migrations.read_config(run.path / CONFIG))
     progress, played, is_constant, continuous = progress_of(run), list[Any](), False, 0
     unplayed = None
     try:
@@ -69,7 +70,7 @@ def diagnose(run_dir: str | Path, **where: Any) -> list[Finding]:
 
 
 def _from_playing(
-    path: Path, where: Mapping[str, Any], config: Any, progress: Progress
+    path: Path, where: Mapping[str, Any], config: Config, progress: Progress
 ) -> tuple[list[Any], bool]:
     """Findings, and whether the policy has one action for everything that it sees."""
     policy, env = open_policy(
@@ -214,7 +215,7 @@ def _needs_memory(task: Task, episodes: Sequence[Recorder]) -> Finding | None:
 
 def _idle_memory(
     task: Task,
-    config: Any,
+    config: Config,
     episodes: Sequence[Recorder],
     own: Sequence[Recorder],
     wiped: Sequence[Recorder],
@@ -226,9 +227,9 @@ def _idle_memory(
         f"{_returns(wiped).mean():.4g} against {_returns(own).mean():.4g}."
     )
     model, length = config.model, int(np.median([len(x.rewards) for x in own]))
-    key, reach = "rollout_fragment_length", config.rollout_fragment_length
-    if model.context_steps:
-        key, reach = "model.memory", model.context_steps * model.num_layers
+    key, reach = "rollout_fragment_length", config.sequence_length
+    if model.reach:
+        key, reach = f"model.{model.window}", model.reach
     if hidden[1] and length > reach + 1:
         evidence += f" It learns over {reach} steps, and an episode has {length}."
         return Finding(

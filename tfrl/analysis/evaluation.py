@@ -15,7 +15,6 @@ from tfrl.base.errors import ConfigError, require_at_least
 from tfrl.configs import plain, sharing
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
-from tfrl.configs.on_policy import PolicyGradientSettings
 from tfrl.envs import named
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, close_env, find_env, is_instance, make_env
@@ -110,7 +109,7 @@ def open_policy(
     controller = find_controller(source)
     if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
         config = trusted_config(saved := checkpoint.read(source))
-        if "acts" not in saved.state and isinstance(config, PolicyGradientSettings):
+        if "acts" not in saved.state and config.is_policy_gradient:
             _log.info("Its run has not compared greedy play with sampling. Try --explore too.")
         own = TrainedIn(config.env, config.env_config, config.wrappers, is_trusted=True)
         if env is not None:

@@ -15,7 +15,6 @@ from tfrl.analysis.heatmaps import Heatmap
 from tfrl.base.errors import ConfigError, require_at_least
 from tfrl.configs.common import Config
 from tfrl.configs.models import MODELS
-from tfrl.configs.offline import DTSettings
 from tfrl.envs.making import close_env, find_env
 from tfrl.envs.playing import Recorder, play_one
 from tfrl.serving import address, layout
@@ -83,7 +82,7 @@ def _read(source: str | Path) -> checkpoint.Checkpoint:
 
 
 def _require_core(config: Config, source: str | Path) -> None:
-    if isinstance(config, DTSettings):
+    if config.needs_returns:
         raise ConfigError(
             f"{source} is a Decision Transformer, whose memory is just its last `max_seq_len` "
             "steps. Only a core can be drawn."

@@ -50,10 +50,10 @@ def check_version(
     found: object, known: int, source: object, error: type[Error] = CheckpointError
 ) -> None:
     """Refuses a stored format that this tfrl does not know."""
-    if found != known:
+    if found not in range(1, known + 1):
         is_later = isinstance(found, int) and found > known
         raise error(
-            f"{source} has format version {reprlib.repr(found)}, and this tfrl reads version "
+            f"{source} has format version {reprlib.repr(found)}, and this tfrl reads up to "
             f"{known}. {'Upgrade tfrl' if is_later else 'No tfrl writes that'}."
         )
 

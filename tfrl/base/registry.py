@@ -12,7 +12,6 @@ from tfrl.base.errors import ConfigError, suggest
 from tfrl.base.global_random import Stream
 
 BUILT_IN_MODELS: dict[str, str | None] = {}  # Each one's core, from the table in `tfrl.api`.
-NEWER_MODELS = {"lru"}  # Than 0.1.0, whose users could register these names.
 ENVS: dict[str, Callable[..., Any]] = {}
 MODELS: dict[str, type] = {}
 
@@ -37,15 +36,15 @@ def register_model(name: str, cls: type) -> None:
     """Registers a core or an encoder under a name, in this process and on workers.
 
     Args:
-      name: The name to use as `model` or `model.encoder`.
+      name: The name to use as `model` or `model.encoder`. It wins over a built-in core's.
       cls: The class of a Keras layer.
 
     Raises:
-      ConfigError: The name is invalid or reserved for a built-in model, or `cls` is not a class.
+      ConfigError: The name is invalid or is `mlp`, or `cls` is not a class.
     """
     _check_name(name)
-    if name in BUILT_IN_MODELS.keys() - NEWER_MODELS:
-        raise ConfigError(f"{name!r} is a built-in model; register yours under another name.")
+    if name == "mlp":
+        raise ConfigError("'mlp' is the built-in model with no core; choose another name.")
     if not isinstance(cls, type):
         raise ConfigError(f"register_model needs a Keras layer's class, not {cls!r}.")
     MODELS[name] = cls
@@ -109,7 +108,7 @@ def find_model(name: str | type, kind: str = "model", *, may_import: bool = True
             raise ConfigError(f"{name} is not a class; a model is a subclass of a Keras layer.")
         return found
     if name not in MODELS:
-        known = [*(BUILT_IN_MODELS if kind == "model" else ()), *MODELS]
+        known = [x for x in [*(BUILT_IN_MODELS if kind == "model" else ()), *MODELS] if x != name]
         raise ConfigError(
             f"Unknown {kind} {name!r}. {suggest(name, known)} One of your own is named as "
             "module:Class, or must be registered first, as by --import=module."

@@ -21,8 +21,6 @@ from tfrl.analysis import comparison
 from tfrl.base.errors import ConfigError
 from tfrl.bin import common
 from tfrl.bin.common import FLAGS
-from tfrl.configs import plain
-from tfrl.training import defaults
 
 _ALL_PAIRS = 5  # With more groups than this, each is tested against the best alone.
 _MOST_SETTINGS = 4  # Another model or task makes a run choose a dozen other settings.
@@ -93,10 +91,7 @@ def _notes(compared: comparison.Comparison) -> list[str]:
 
 
 def _shown(settings: dict[str, Any]) -> str:
-    """What the user is most likely to have changed comes first."""
-    chosen = {*defaults.CHOSEN, *(f"model.{key}" for key in defaults.CHOSEN_IN_MODEL)}
-    chosen.update(*(cls.if_absent for cls in plain.CONFIGS.values()))
-    keys = sorted(settings, key=lambda key: (key not in _FIRST, key in chosen))
+    keys = sorted(settings, key=lambda key: key not in _FIRST)
     words = [f"{key}={str(settings[key]).replace(' ', '')}" for key in keys[:_MOST_SETTINGS]]
     rest = len(keys) - len(words)
     return " ".join(words) + (f", and {rest} more in --json" if rest else "")

@@ -11,9 +11,8 @@ from tfrl.compat.rllib import files as rllib_files
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
 from tfrl.configs.models import MODELS, resolve_model
-from tfrl.configs.offline import OfflineConfig
 from tfrl.envs.wrapping import find_wrapped
-from tfrl.storage import tracking
+from tfrl.storage import migrations, tracking
 from tfrl.training.limits import Limits
 
 _NAMED = ("algo", "env", "data", "model", "num_workers", "seed")
@@ -56,7 +55,8 @@ def from_flags(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     stop: dict[str, float] = {}  # The result keys that an RLlib experiment stops at.
     values = dict(stored)
     if FLAGS.config:
-        settings, stop = rllib_files.read(text.read(FLAGS.config), FLAGS.config, _with_flags({}))
+        read = migrations.read_config(FLAGS.config)
+        settings, stop = rllib_files.read(read, FLAGS.config, _with_flags({}))
         values |= settings
     values = _with_flags(values)
     if FLAGS["import"].value:
@@ -72,7 +72,7 @@ def check(config: Config) -> None:
     """Raises now what would stop every one of many runs."""
     for module in config.imports:
         registry.import_module(module)
-    if config.env is not None or not isinstance(config, OfflineConfig):
+    if config.env is not None or config.online:
         find_wrapped(config.env, config.wrappers)
     resolve_model(config.model)
     tracking.require_installed(config.tracking)

@@ -30,7 +30,7 @@ from tfrl.bin.common import FLAGS
 from tfrl.bin.interrupts import acknowledging
 from tfrl.bin.progress import Progress, SeedsProgress
 from tfrl.configs import plain, reference
-from tfrl.configs.common import Config, OnlineConfig
+from tfrl.configs.common import Config
 from tfrl.experiments import seeds
 from tfrl.storage import checkpoint
 from tfrl.storage.run_directory import BEST
@@ -92,7 +92,7 @@ def main() -> int:
     _mention_best(Path(run_dir).expanduser() / BEST)
     env = " --env=YOUR_ENV" if config.env is None else ""
     print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={shlex.quote(str(run_dir))}{env}")
-    if isinstance(config, OnlineConfig) and (missed or target is None):
+    if config.online and (missed or target is None):
         _point_to_diagnose([run_dir])
     return 3 if missed else 0
 
@@ -147,7 +147,7 @@ def _train_seeds() -> int:
     if results := {seed.path: seed.result or {} for seed in each if seed not in failed}:
         print(f"The runs are in {directory}. Next: tfrl compare {shlex.quote(str(directory))}")
     solved = [Limits(**limits).solved(x, config) for x in results.values()]
-    if isinstance(config, OnlineConfig) and not all(solved):
+    if config.online and not all(solved):
         _point_to_diagnose(list(results))
     return 1 if failed else 3 if "stop_return" in limits and not all(solved) else 0
 

@@ -47,7 +47,7 @@ def _record(directory: Path) -> dict[str, Any]:
             "Trials compare only on one budget: give --stop_steps or --stop_seconds, and no other "
             "limit."
         )
-    if getattr(config, "self_play", False) or not getattr(config, "plays_episodes", True):
+    if config.is_self_play or not config.plays_episodes:
         raise ConfigError(
             "A search compares returns, which self-play and a run without `env` cannot give."
         )

@@ -49,6 +49,18 @@ def _schedule(value: Any) -> Any:
 
 Schedule = Annotated[float | tuple[tuple[int, float], ...], BeforeValidator(_schedule)]
 
+# Each setting that is gone, with what tfrl now does. Stored configs lose them as they are read.
+RETIRED = {
+    "join_fragments": "advantages always continue across an environment's fragments",
+    "rescale_values": "Q is always learned in units of a typical return",
+    "weighted_baseline": "IMPALA always applies the importance weights to its baseline",
+}
+
+
+def refuse_retired(key: str) -> None:
+    if key in RETIRED:
+        raise ConfigError(f"`{key}` is no longer a setting: {RETIRED[key]}. Remove it.")
+
 
 class Settings(pydantic.BaseModel):
     """A frozen group of settings that is validated when it is made."""
@@ -61,6 +73,7 @@ class Settings(pydantic.BaseModel):
         known = type(self).model_fields
         for key, value in values.items():
             if key not in known:
+                refuse_retired(key)
                 raise ConfigError(
                     f"{type(self).__name__} has no setting {key!r}. {suggest(key, known)}"
                 )

@@ -1,16 +1,36 @@
-"""Settings that every algorithm has, and those of every algorithm that samples."""
+"""Settings that every algorithm has, and those of all that sample or that learn from files."""
 
 import math
+import re
 from types import ModuleType
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError
-from tfrl.configs.base import Count, Fraction, Int, Natural, Positive, Schedule, Settings, Weight
-from tfrl.configs.models import CustomConfig, MLPConfig, Size, parse_model
+from tfrl.configs.base import (
+    Count,
+    Float,
+    Fraction,
+    Int,
+    Natural,
+    Positive,
+    Schedule,
+    Settings,
+    Weight,
+)
+from tfrl.configs.logs import DataSettings
+from tfrl.configs.models import (
+    CustomConfig,
+    MLPConfig,
+    ModelConfig,
+    Size,
+    parse_model,
+    resolve_model,
+)
 from tfrl.configs.wrappers import Wrappers
+from tfrl.specs.roles import NAME
 
 Workers = Annotated[Int, pydantic.Field(ge=0, le=10_000)]
 Keys = Annotated[
@@ -24,10 +44,31 @@ Trackers = Annotated[
     pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x),
 ]
 Steps = Annotated[Int, pydantic.Field(ge=1, le=100_000)]
+BelowOne = Annotated[Float, pydantic.Field(ge=0, lt=1)]
+Rows = Annotated[Int, pydantic.Field(ge=1, le=2**24)]
 _BONUS = 0.01  # What `exploration_bonus=true` stands for.
 Bonus = Annotated[
     Schedule, pydantic.BeforeValidator(lambda x: _BONUS * x if type(x) is bool else x)
 ]
+
+
+def _as_texts(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [str(x) if type(x) is int else x for x in values]
+
+
+def _as_directory(name: str) -> str:
+    if not re.fullmatch(NAME, name, re.ASCII):
+        raise ValueError("should be a letter, then up to 63 letters, digits, _ or -")
+    return name
+
+
+Patterns = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_texts)]
+PolicyName = Annotated[str, pydantic.AfterValidator(_as_directory)]
+if TYPE_CHECKING:
+    Model = ModelConfig  # What `parse_model` makes of whatever is given.
+else:
+    Model = Any
 
 
 class Config(Settings):
@@ -38,8 +79,9 @@ class Config(Settings):
     learner_class: ClassVar[str]
     plan_class: ClassVar[str]
     is_asynchronous: ClassVar[bool] = False
-    # For each setting that is newer than some stored configs, the value that they behave as.
-    if_absent: ClassVar[dict[str, Any]] = {}
+    is_policy_gradient: ClassVar[bool] = False  # Its policy may play better sampled than greedy.
+    has_epsilon: ClassVar[bool] = False  # One rate of random actions, which results report.
+    needs_returns: ClassVar[bool] = False  # It learns only from episodes that were finished.
 
     env: Any = None
     """The environment: a Gymnasium id, a registered name, `module:id`, `module:callable` or a
@@ -55,7 +97,7 @@ class Config(Settings):
     """Keys to drop from a Dict observation. Their spaces may be of any type."""
     imports: tuple[str, ...] = ()
     """Modules to import first, so that they can register environments and models."""
-    model: Any = pydantic.Field(default_factory=MLPConfig)
+    model: Model = pydantic.Field(default_factory=MLPConfig)
     """The network: `mlp`, `gru`, `lstm`, `lru`, `gtrxl` or `dnc`, a model config, or the class of
     your own core."""
     learner: Any = None
@@ -124,13 +166,72 @@ class Config(Settings):
         return value
 
     @property
+    def online(self) -> "OnlineConfig | None":
+        """Itself, if it samples from an environment."""
+        return None
+
+    @property
+    def offline(self) -> "OfflineConfig | None":
+        """Itself, if it learns from files alone."""
+        return None
+
+    @property
+    def logs(self) -> DataSettings | None:
+        """Itself, if it has logged episodes to read."""
+        return None
+
+    @property
+    def workers(self) -> int:
+        return self.online.num_workers if self.online else 0
+
+    @property
+    def is_self_play(self) -> bool:
+        return bool(self.online and self.online.self_play)
+
+    @property
+    def plays_episodes(self) -> bool:
+        return True
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether it samples the next batch during an update."""
+        return False
+
+    @property
     def has_critic(self) -> bool:
         """Whether the value has a network of its own."""
         return False
 
-    def without_data(self) -> Self:
-        """What a worker is sent: logged episodes stay in the driver."""
-        return self.model_copy(update={"data": None}) if hasattr(self, "data") else self
+    @property
+    def hidden_keys(self) -> tuple[str | int, ...]:
+        """The keys of the observation that only that network reads."""
+        return ()
+
+    @property
+    def least_critic_width(self) -> int:
+        return 1
+
+    @property
+    def sequence_length(self) -> int:
+        """Rows that are learned from in each column of a batch."""
+        raise NotImplementedError
+
+    @property
+    def batch_columns(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def batch_rows(self) -> int:
+        return self.batch_columns * self.sequence_length
+
+    def schedules(self) -> dict[str, Schedule]:
+        """The settings that reach a loss as `batch.settings`."""
+        return {"lr": self.lr}
+
+    def with_classes(self) -> Self:
+        """With classes in place of the names of the user's learner, core and encoder."""
+        learner = registry.find(self.learner) if isinstance(self.learner, str) else self.learner
+        return self.replace(learner=learner, model=resolve_model(self.model))
 
     def epsilon_at(self, timesteps: int, worker_index: int) -> float:
         """The share of random actions. Worker 0 is the driver, whose policy is exported."""
@@ -161,7 +262,7 @@ class Config(Settings):
                 f"`exact_resume` needs a synchronous algorithm, and {self.algo} learns in whatever "
                 "order data arrives. Leave it out, or use ppo, a2c, pg, dqn or sac."
             )
-        if self.exact_resume and getattr(self, "sample_async", False):
+        if self.exact_resume and self.overlaps:
             raise ConfigError("`exact_resume` cannot be combined with `sample_async`; drop one.")
         return self
 
@@ -170,7 +271,6 @@ class OnlineConfig(Config):
     """Every algorithm that samples from an environment."""
 
     default_rows: ClassVar[int] = 1024
-    if_absent: ClassVar[dict[str, Any]] = {"num_env_processes": 1}
 
     num_workers: Workers = 0
     """The number of Ray actors that collect rollouts. With 0, the main process collects them and
@@ -223,6 +323,18 @@ class OnlineConfig(Config):
     ray_address: str | None = None
     """The address of a Ray cluster to join, such as `auto`. By default, tfrl starts a private local
     one."""
+    policies: dict[PolicyName, Patterns] = pydantic.Field(default_factory=dict)
+    """With several agents, maps each policy's name to its agents' ids, where `*` is a wildcard. By
+    default, agents with equal spaces share a policy."""
+    policies_to_train: Patterns = ()
+    """The names of the policies to train. The others are frozen. By default, all are trained."""
+    agent_ids: bool = True
+    """Tells agents that share a policy which agent they are."""
+    central_critic: bool | None = None
+    """Lets the critic see the environment's `state()`, or else every agent's observation. It is on
+    by default with several agents and a separate critic, except in self-play."""
+    self_play: bool = False
+    """In a two-player game, trains one policy against itself and its past copies."""
 
     @pydantic.model_validator(mode="after")
     def _check_processes(self) -> Self:
@@ -231,6 +343,10 @@ class OnlineConfig(Config):
                 f"`num_env_processes` is {self.num_env_processes}, which cannot be combined with "
                 "`num_workers` or `exact_resume`. Leave it out."
             )
+        return self
+
+    @property
+    def online(self) -> "OnlineConfig":
         return self
 
     @property
@@ -276,8 +392,13 @@ class OnlineConfig(Config):
         return False
 
     @property
-    def batch_rows(self) -> int:
-        return self.batch_columns * self.rollout_fragment_length
+    def sequence_length(self) -> int:
+        return self.rollout_fragment_length
+
+    @property
+    def gradient_rows(self) -> int:
+        """About how many rows one gradient step takes."""
+        return self.batch_rows
 
     def sequences(self, rows: int) -> int:
         return math.ceil(rows / self.rollout_fragment_length)
@@ -299,10 +420,52 @@ class OnlineConfig(Config):
         if not self.num_workers:
             notes += [
                 f"`{key}` applies to Ray workers, and `num_workers` is 0."
-                for key in _RAY_ONLY
+                for key in ("num_cpus_per_worker", "ray_address")
                 if getattr(self, key) != fields[key].default
             ]
         return notes
 
 
-_RAY_ONLY = ("num_cpus_per_worker", "ray_address")
+class OfflineConfig(DataSettings, Config):
+    """DT and BC. `env` is optional, and serves only to check the data and to evaluate."""
+
+    holdout: BelowOne | None = None
+    """The fraction of episodes that are held out to measure `holdout_loss`. The default is 0.1, or
+    0 if there is an `env`."""
+    train_batch_size: Rows = 256
+    """Time steps of data in each update."""
+    updates_per_iteration: Count = 200
+    """The number of updates in an iteration, and so between evaluations."""
+    evaluation_episodes: Annotated[Int, pydantic.Field(ge=0, le=10_000)] = 10
+    """The number of greedy episodes to play in `env` after each iteration."""
+
+    @property
+    def offline(self) -> "OfflineConfig":
+        return self
+
+    @property
+    def logs(self) -> DataSettings:
+        return self
+
+    @property
+    def batch_columns(self) -> int:
+        return -(-self.train_batch_size // self.sequence_length)
+
+    @property
+    def plays_episodes(self) -> bool:
+        return self.env is not None and self.evaluation_episodes > 0
+
+    def notices(self) -> list[str]:
+        notes, fields = [], type(self).model_fields
+        if self.train_batch_size not in (
+            rows := self.batch_rows,
+            fields["train_batch_size"].default,
+        ):
+            notes.append(
+                f"`train_batch_size` {self.train_batch_size} is rounded up to {rows}: "
+                f"{self.batch_columns} whole sequences of {self.sequence_length} steps."
+            )
+        changed = self.evaluation_episodes not in (0, fields["evaluation_episodes"].default)
+        if self.env is None and (changed or self.env_config):
+            notes.append("`evaluation_episodes` and `env_config` need an `env`, and there is none.")
+        return notes

@@ -1,6 +1,7 @@
 """Settings of the policy's network."""
 
 import math
+import pkgutil
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -29,7 +30,8 @@ class ModelConfig(Settings):
 
     has_memory: ClassVar[bool] = False
     has_loop: ClassVar[bool] = False  # Whether its core runs a sequence one step at a time.
-    if_absent: ClassVar[dict[str, Any]] = {"image_encoder": "halving"}  # As in `Config`.
+    window: ClassVar[str | None] = None  # Its setting for how many past steps it keeps.
+    is_custom: ClassVar[bool] = False  # Its core is the user's, and may take one width of input.
 
     name: Any
     hidden: Layers = (64,)
@@ -57,18 +59,28 @@ class ModelConfig(Settings):
         return 0
 
     @property
+    def reach(self) -> int:
+        """How many steps back its output can depend on, where that is a fixed number."""
+        return 0
+
+    @property
+    def memory_settings(self) -> "MemoryConfig | None":
+        return None
+
+    @property
     def widest(self) -> int:
         return max(0, self.core_size(0, 1).outputs, *self.hidden, *self.head_hidden)
 
     @property
-    def has_released_pictures(self) -> bool:
-        """Whether pictures are found and standardised as in 0.1.0."""
+    def takes_plain_pictures(self) -> bool:
+        """Whether its encoder gets each picture whole and standardised by channel, where tfrl's
+        others get symbols embedded, large frames shrunk and each pixel's mean taken off."""
         return self.image_encoder == "halving" or self.encoder is not None
 
     def pictures_in(self, layout: Layout) -> list[pictures.Picture | None]:
         """One for each field."""
-        released = self.has_released_pictures
-        return [pictures.find(field, self.channels_first, released) for field in layout.fields]
+        is_plain = self.takes_plain_pictures
+        return [pictures.find(field, self.channels_first, is_plain) for field in layout.fields]
 
     def core_size(self, inputs: int, length: int) -> Size:
         """The size of the core, over sequences of `length` steps."""
@@ -78,7 +90,7 @@ class ModelConfig(Settings):
     def _check_encoder(self) -> "ModelConfig":
         if self.encoder is None and self.encoder_kwargs:
             raise ConfigError("`encoder_kwargs` needs an `encoder` to pass them to.")
-        if self.encoder and self.image_encoder not in ("auto", "halving"):
+        if self.encoder and self.image_encoder != "auto":
             raise ConfigError("`encoder` takes the place of `image_encoder`; leave one out.")
         if self.encoder in ("grid", "nature", "impala") and self.encoder not in registry.MODELS:
             raise ConfigError(f"For that network, set model.image_encoder={self.encoder} instead.")
@@ -97,6 +109,11 @@ class MLPConfig(ModelConfig):
 class MemoryConfig(ModelConfig):
     has_memory: ClassVar[bool] = True
     has_loop: ClassVar[bool] = True
+    # What a core tells the defaults. They lengthen sequences once episodes pass `short_episode`
+    # steps, up to the `longest_sequence` that it can afford: a loop is slow with few sequences.
+    short_episode: ClassVar[int] = 16
+    longest_sequence: ClassVar[int] = 64
+    gains_from_clock: ClassVar[bool] = False  # From `use_episode_step`, if timing is fixed.
 
     use_prev_action: bool = True
     """Gives the memory the previous action as an input."""
@@ -109,6 +126,20 @@ class MemoryConfig(ModelConfig):
     """Adds the change in the observation since the last step as an input, and lets `head_hidden`
     read the observation and its change directly. Policy-gradient algorithms choose it for
     continuous actions, and PPO also for `lru`."""
+
+    @property
+    def memory_settings(self) -> "MemoryConfig":
+        return self
+
+    def core(self) -> tuple[Any, dict[str, Any]]:
+        """The core's class and its arguments, which are the settings that its own class adds."""
+        own = type(self).model_fields.keys() - MemoryConfig.model_fields.keys()
+        cls = pkgutil.resolve_name(str(registry.BUILT_IN_MODELS[self.name]))
+        return cls, {key: getattr(self, key) for key in own}
+
+    def for_recall(self, width: int) -> dict[str, Any]:
+        """Its defaults for a task of memory, whose observations call for layers of `width`."""
+        return {}
 
 
 class LSTMConfig(MemoryConfig):
@@ -139,10 +170,16 @@ class LRUConfig(MemoryConfig):
     """Linear recurrent unit."""
 
     has_loop: ClassVar[bool] = False
+    short_episode: ClassVar[int] = 0
+    longest_sequence: ClassVar[int] = 128
+    gains_from_clock: ClassVar[bool] = True
 
     name: Literal["lru"] = "lru"
     units: Width = 64
     """The size of the output. The state has about 32 numbers for each unit."""
+
+    def for_recall(self, width: int) -> dict[str, Any]:
+        return {"activation": "relu", "units": min(width, 128), "shortcut": not self.encoder}
 
     def core_size(self, inputs: int, length: int) -> Size:
         units = self.units
@@ -153,6 +190,8 @@ class GTrXLConfig(MemoryConfig):
     """Gated Transformer-XL."""
 
     has_loop: ClassVar[bool] = False
+    longest_sequence: ClassVar[int] = 32  # Attention reaches past its own sequence.
+    window: ClassVar[str | None] = "memory"
 
     name: Literal["gtrxl"] = "gtrxl"
     memory: Width = 16
@@ -176,6 +215,10 @@ class GTrXLConfig(MemoryConfig):
     @property
     def context_steps(self) -> int:
         return self.memory
+
+    @property
+    def reach(self) -> int:
+        return self.memory * self.num_layers
 
     def core_size(self, inputs: int, length: int) -> Size:
         width, layers, heads = self.width, self.num_layers, self.num_heads
@@ -219,8 +262,13 @@ class DNCConfig(MemoryConfig):
 class CustomConfig(MemoryConfig):
     """A core of your own: `name` is its class, `module:Class` or its registered name."""
 
+    is_custom: ClassVar[bool] = True
+
     kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Keyword arguments for your core's class."""
+
+    def core(self) -> tuple[Any, dict[str, Any]]:
+        return registry.find_model(self.name), self.kwargs
 
 
 MODELS: dict[str, type[ModelConfig]] = {}  # Filled by the table in `tfrl.api`.
@@ -235,9 +283,9 @@ def parse_model(value: Any) -> ModelConfig:
     if not isinstance(name, str | type):
         raise ConfigError(f"A model is a name, a config or a Keras layer's class, not {name!r}.")
     cls = MODELS.get(name, CustomConfig) if isinstance(name, str) else CustomConfig
-    # A core of the user's own keeps its name, even if a later release has built one in under it.
-    is_own = name in registry.MODELS and values.keys() <= CustomConfig.model_fields.keys()
-    if name in registry.NEWER_MODELS and (is_own or "kwargs" in values):
+    # A registered name wins, unless the settings are the built-in core's, as when they were stored.
+    fits = cls.has_memory and values.keys() <= CustomConfig.model_fields.keys()
+    if fits and (name in registry.MODELS or "kwargs" in values):
         cls = CustomConfig
     if cls is CustomConfig and values.keys() - cls.model_fields.keys() and ":" not in str(name):
         registry.find_model(name)  # A built-in model's settings under a misspelt name.

@@ -1,16 +1,16 @@
 """Settings of the algorithms that learn from replay."""
 
 import math
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import pydantic
 
 from tfrl.base.errors import ConfigError
 from tfrl.base.schedules import value_at
 from tfrl.configs.base import Count, Float, Fraction, Int, Natural, Positive, Schedule, Weight
-from tfrl.configs.common import Keys, OnlineConfig, Workers
+from tfrl.configs.common import Config, Keys, OnlineConfig, Workers
+from tfrl.configs.logs import DataSettings
 from tfrl.configs.models import Layers
-from tfrl.configs.offline import DataSettings
 
 Rate = Annotated[Float, pydantic.Field(gt=0, le=1)]
 NSteps = Annotated[Int, pydantic.Field(ge=1, le=1000)]
@@ -65,7 +65,6 @@ class ReplaySettings(OnlineConfig):
 
     @property
     def sequence_length(self) -> int:
-        """Rows that are learned from in one draw from replay."""
         return self.rollout_fragment_length if self.model.has_memory else 1
 
     @property
@@ -80,10 +79,6 @@ class ReplaySettings(OnlineConfig):
     def batch_columns(self) -> int:
         rows = self.train_batch_size or (256 if self.model.has_memory else 128)
         return math.ceil(rows / self.sequence_length)
-
-    @property
-    def batch_rows(self) -> int:
-        return self.batch_columns * self.sequence_length
 
     @property
     def updates_per_call(self) -> int:
@@ -120,12 +115,6 @@ class ReplaySettings(OnlineConfig):
 class QSettings(ReplaySettings):
     """DQN and Ape-X."""
 
-    if_absent: ClassVar[dict[str, Any]] = OnlineConfig.if_absent | {
-        "tau": None,
-        "rescale_values": False,
-        "hold_noise": False,
-    }
-
     double_q: bool = True
     """Uses double Q-learning: the online network picks the action, and the target network evaluates
     it."""
@@ -136,9 +125,6 @@ class QSettings(ReplaySettings):
     default is 0.01, unless you set `target_network_update_freq`."""
     target_network_update_freq: Count = 500
     """If `tau` is null, the number of environment steps between copies to the target network."""
-    rescale_values: bool = True
-    """With `normalize_rewards`, learns Q in units of a tenth of a typical return. When that unit
-    changes, the output layers are rescaled to preserve their predictions."""
 
     def notices(self) -> list[str]:
         notes = super().notices()
@@ -147,10 +133,16 @@ class QSettings(ReplaySettings):
         return notes
 
 
-class StartingData(DataSettings):
+class StartingData(DataSettings, ReplaySettings):
+    """DQN and SAC, which can start their replay with logged episodes."""
+
+    @property
+    def logs(self) -> DataSettings | None:
+        return None if self.data is None else self
+
     @pydantic.model_validator(mode="after")
     def _check_data(self) -> Self:
-        if self.data is not None and getattr(self, "stacked_frames", False):
+        if self.data is not None and self.stacked_frames:
             raise ConfigError("`data` is stored in replay as it is; set stacked_frames=false.")
         for key in DataSettings.model_fields:
             if self.data is None and getattr(self, key):
@@ -158,7 +150,7 @@ class StartingData(DataSettings):
         return self
 
 
-class SACSettings(StartingData, ReplaySettings):
+class SACSettings(StartingData):
     """Soft actor-critic."""
 
     lr: Schedule = 1e-3
@@ -193,12 +185,21 @@ class SACSettings(StartingData, ReplaySettings):
         return True
 
     @property
+    def hidden_keys(self) -> tuple[str | int, ...]:
+        return self.critic_keys
+
+    def schedules(self) -> dict[str, Schedule]:
+        return {"lr": self.lr, "critic_lr": self.lr if self.critic_lr is None else self.critic_lr}
+
+    @property
     def envs_per_sampler(self) -> int:
         return self.num_envs_per_worker or 1
 
 
 class DQNSettings(StartingData, QSettings):
     """Deep Q-learning."""
+
+    has_epsilon: ClassVar[bool] = True
 
     epsilon: Schedule = ((0, 1.0), (10_000, 0.02))
     """The probability of a random action, or a schedule."""
@@ -254,6 +255,11 @@ class ApexSettings(QSettings):
                 f"`training_intensity` ({self.training_intensity}); lower it."
             )
         return self
+
+
+def replay_of(config: Config) -> ReplaySettings | None:
+    """`config`, if it learns from replay."""
+    return config if isinstance(config, ReplaySettings) else None
 
 
 def _changed(config: ReplaySettings, *keys: str) -> str | None:

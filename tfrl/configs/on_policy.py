@@ -1,42 +1,21 @@
 """Settings of the policy-gradient algorithms."""
 
-import re
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import pydantic
 
 from tfrl.base.errors import ConfigError
 from tfrl.configs.base import Count, Fraction, Int, Positive, Schedule, Weight, Width
 from tfrl.configs.common import Keys, OnlineConfig, Steps, Workers
-from tfrl.specs.roles import NAME
 from tfrl.specs.task import MASK_KEY
 
 Epochs = Annotated[Int, pydantic.Field(ge=1, le=10_000)]
 
 
-def _as_texts(value: Any) -> Any:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [str(x) if type(x) is int else x for x in values]
-
-
-def _as_directory(name: str) -> str:
-    if not re.fullmatch(NAME, name, re.ASCII):
-        raise ValueError("should be a letter, then up to 63 letters, digits, _ or -")
-    return name
-
-
-Patterns = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_texts)]
-PolicyName = Annotated[str, pydantic.AfterValidator(_as_directory)]
-
-
 class PolicyGradientSettings(OnlineConfig):
     """PG, A2C, A3C, PPO and IMPALA."""
 
-    if_absent: ClassVar[dict[str, Any]] = (
-        OnlineConfig.if_absent
-        | dict.fromkeys(["separate_critic", "hold_noise"], False)
-        | {"critic_width": None}
-    )
+    is_policy_gradient: ClassVar[bool] = True
 
     entropy_coeff: Schedule = 0.0
     """The weight of the entropy bonus, or a schedule. tfrl may choose one for images, long
@@ -78,6 +57,17 @@ class PolicyGradientSettings(OnlineConfig):
         return self.separate_critic
 
     @property
+    def hidden_keys(self) -> tuple[str | int, ...]:
+        return self.critic_keys
+
+    @property
+    def least_critic_width(self) -> int:
+        return self.critic_width or 1
+
+    def schedules(self) -> dict[str, Schedule]:
+        return super().schedules() | {"entropy_coeff": self.entropy_coeff}
+
+    @property
     def holds_noise(self) -> bool:
         return self.hold_noise
 
@@ -86,35 +76,15 @@ class PolicyGradientSettings(OnlineConfig):
         return self.stagger_envs and not self.whole_rounds
 
 
-class GAESettings(PolicyGradientSettings):
-    """PG, A2C, A3C and PPO."""
-
-    if_absent: ClassVar[dict[str, Any]] = PolicyGradientSettings.if_absent | {
-        "join_fragments": False
-    }
-
-    join_fragments: bool = True
-    """Computes advantages over all of an environment's steps in a batch, instead of within each
-    fragment."""
-
-
-class SyncSettings(GAESettings):
+class SyncSettings(PolicyGradientSettings):
     """PG, A2C and PPO."""
 
     sample_async: bool = False
     """Collects the next batch during the update, so that data is one update old."""
-    policies: dict[PolicyName, Patterns] = pydantic.Field(default_factory=dict)
-    """With several agents, maps each policy's name to its agents' ids, where `*` is a wildcard. By
-    default, agents with equal spaces share a policy."""
-    policies_to_train: Patterns = ()
-    """The names of the policies to train. The others are frozen. By default, all are trained."""
-    agent_ids: bool = True
-    """Tells agents that share a policy which agent they are."""
-    central_critic: bool | None = None
-    """Lets the critic see the environment's `state()`, or else every agent's observation. It is on
-    by default with several agents, except in self-play."""
-    self_play: bool = False
-    """In a two-player game, trains one policy against itself and its past copies."""
+
+    @property
+    def overlaps(self) -> bool:
+        return self.sample_async
 
 
 class PGSettings(SyncSettings):
@@ -134,7 +104,7 @@ class A2CSettings(SyncSettings):
     """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
 
 
-class A3CSettings(GAESettings):
+class A3CSettings(PolicyGradientSettings):
     """Asynchronous advantage actor-critic. A batch is what one worker turns into one gradient."""
 
     is_asynchronous: ClassVar[bool] = True
@@ -162,11 +132,6 @@ class A3CSettings(GAESettings):
 
 class PPOSettings(SyncSettings):
     """Proximal policy optimisation."""
-
-    if_absent: ClassVar[dict[str, Any]] = SyncSettings.if_absent | {
-        "lr_kl_target": None,
-        "adaptive_horizon": False,
-    }
 
     lr: Schedule = 1e-3
     lambda_: Fraction = 0.9
@@ -196,6 +161,13 @@ class PPOSettings(SyncSettings):
         parts = 8 if self.separate_critic and self.batch_rows >= 2048 else 4
         return self.minibatch_size or self.batch_rows / parts
 
+    @property
+    def gradient_rows(self) -> int:
+        return self.minibatch_size or self.batch_rows // (8 if self.has_critic else 1)
+
+    def schedules(self) -> dict[str, Schedule]:
+        return super().schedules() | {"clip_param": self.clip_param}
+
     def notices(self) -> list[str]:
         notes, size = super().notices(), self.minibatch_size
         if size and self.model.has_memory and size % self.rollout_fragment_length:
@@ -221,9 +193,6 @@ class IMPALASettings(PolicyGradientSettings):
 
     is_asynchronous: ClassVar[bool] = True
     default_rows: ClassVar[int] = 512
-    if_absent: ClassVar[dict[str, Any]] = PolicyGradientSettings.if_absent | {
-        "weighted_baseline": False
-    }
 
     num_workers: Workers = 2
     lambda_: Fraction = 0.9
@@ -239,9 +208,6 @@ class IMPALASettings(PolicyGradientSettings):
     """V-trace's upper limit on the importance weight of a trace."""
     clip_pg_rho: Positive = 1.0
     """V-trace's upper limit on the importance weight of an advantage."""
-    weighted_baseline: bool = True
-    """Applies the importance weights to the mean advantage when it is subtracted. Without this, the
-    gradient is biased."""
     learner_queue_size: Count = 2
     """The number of batches that may wait for the learner before the workers pause."""
 

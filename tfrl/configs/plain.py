@@ -13,7 +13,7 @@ from tfrl.base import registry
 from tfrl.base.errors import ConfigError, check_version, suggest
 from tfrl.configs.base import Settings
 from tfrl.configs.common import Config
-from tfrl.configs.models import MODELS, CustomConfig, ModelConfig
+from tfrl.configs.models import MODELS, CustomConfig
 from tfrl.configs.text import FORMAT_VERSION, MAX_DEPTH, dump, require_small
 
 CONFIGS: dict[str, type[Config]] = {}  # Filled by the table in `tfrl.api`.
@@ -84,35 +84,17 @@ def with_types(value: Any) -> Any:
     return type(value)(map(with_types, value)) if type(value) in (list, tuple) else value
 
 
-def without_types(value: Any) -> Any:
-    """Plain values as 0.1.0 stored them, so that they can be compared with its own."""
-    if type(value) is dict:
-        typed = value.get(TYPED)
-        return without_types(typed[1]) if typed else {k: without_types(x) for k, x in value.items()}
-    return type(value)(map(without_types, value)) if type(value) in (list, tuple) else value
-
-
 def from_plain(values: Mapping[str, Any]) -> Config:
-    """Values with a `format_version` were stored, perhaps before some settings existed."""
-    values, is_stored = dict(values), "format_version" in values
+    """What an earlier release stored must first go through `migrations.config`."""
+    values = dict(values)
     version, algo = values.pop("format_version", FORMAT_VERSION), values.pop("algo", "ppo")
     check_version(version, FORMAT_VERSION, "This config", ConfigError)
     if not isinstance(algo, str) or algo.lower() not in CONFIGS:
         raise ConfigError(f"Unknown algorithm {algo!r}. {suggest(algo, CONFIGS)}")
     cls = CONFIGS[algo.lower()]
-    values = with_absent(values, cls) if is_stored else values
     for key, value in values.items():
         require_small(value, f"`{key}`")
     return cls(**{str(key): with_types(value) for key, value in values.items()})
-
-
-def with_absent(stored: Mapping[str, Any], cls: type[Config]) -> dict[str, Any]:
-    """Stored values, and for each newer setting the value that they behave as."""
-    values = cls.if_absent | dict(stored)
-    # A stored model states every setting. A shorter one was put in its place by the user.
-    if isinstance(model := values.get("model"), Mapping) and "encoder_kwargs" in model:
-        values["model"] = ModelConfig.if_absent | dict(model)
-    return values
 
 
 def dotted(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,7 +7,6 @@ user's own counts as nothing.
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tfrl.base import machine
 from tfrl.base.errors import ConfigError
@@ -45,9 +44,9 @@ def require_room_to_act(config: Config, task: Task, saved: Path | None = None) -
     _require_memory(4 * (size.weights + size.state + size.activations), name, "Make it smaller.")
 
 
-def require_room_to_train(config: Any, task: Task, saved: Path | None = None) -> None:
+def require_room_to_train(config: Config, task: Task, saved: Path | None = None) -> None:
     require_room_to_act(config, task, saved)
-    length = getattr(config, "sequence_length", None) or config.rollout_fragment_length
+    length = config.sequence_length
     size, columns = measure(config, task, length), config.batch_columns
     model = 4 * _COPIES * size.weights * (1 + config.has_critic)
     _require_memory(model, f"With its optimizer, {_name(config).lower()}", "Make it smaller.")

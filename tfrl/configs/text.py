@@ -1,6 +1,7 @@
 """YAML as people type it: read strictly, within limits, and written so that it reads back."""
 
 import contextlib
+import functools
 import io
 import json
 import re
@@ -14,13 +15,14 @@ from ruamel import yaml
 from tfrl.base.encoding import open_text
 from tfrl.base.errors import ConfigError, check_version
 
-FORMAT_VERSION = 1  # Of every YAML file, and of the run directory that a config lies in.
+FORMAT_VERSION = 2  # Of every YAML file, and of the run directory that a config lies in.
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # Counted after aliases are expanded.
 
 _BULK = "Keep bulk data in a file of its own, and give its path."
 _TAG = "tag:yaml.org,2002:"
+_NOTHING = r"(?!)"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 # Part of the stored format, so no library's choice: dates and 0o17 are text, and 010 is ten.
 _SCALARS = {
@@ -39,20 +41,14 @@ def _kind(scalar: str) -> str:
 
 
 class _Resolver(yaml.resolver.VersionedResolver):
+    def __init__(self, texts: str, **options: Any) -> None:
+        super().__init__(**options)
+        self.texts = texts
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0]:
+        if kind is yaml.ScalarNode and implicit[0] and not re.fullmatch(self.texts, value):
             return yaml.tag.Tag(suffix=_TAG + _kind(value))
-        return super().resolve(kind, value, implicit)
-
-
-class _StoredResolver(_Resolver):
-    """tfrl 0.1.0 quoted the text `no`, `No` and `NO`, but not `nO`."""
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        is_word = kind is yaml.ScalarNode and value.isalpha()
-        if is_word and not (value.islower() or value.istitle() or value.isupper()):
-            return self.DEFAULT_SCALAR_TAG
-        return super().resolve(kind, value, implicit)
+        return super().resolve(kind, value, (False, True))
 
 
 class _Composer(yaml.composer.Composer):
@@ -113,12 +109,12 @@ _Representer.add_representer(list, _Representer.represent_list)
 _Representer.add_representer(tuple, _Representer.represent_list)
 
 
-def _load(text: str) -> Any:
+def _load(text: str, texts: str) -> Any:
     if text.lstrip().startswith("{"):  # YAML misreads JSON's `Infinity` and escaped emoji.
         with contextlib.suppress(ValueError, RecursionError):  # YAML's reader says what is wrong.
             return json.loads(text, object_pairs_hook=_unique, parse_int=_whole)
     reader: Any = yaml.YAML(typ="safe", pure=True)
-    reader.Resolver = _StoredResolver if text.startswith("format_version:") else _Resolver
+    reader.Resolver = functools.partial(_Resolver, texts)
     reader.Composer, reader.Constructor, reader.max_depth = _Composer, _Constructor, MAX_DEPTH
     return reader.load(text)
 
@@ -135,12 +131,13 @@ def _whole(digits: str) -> int:
     return value
 
 
-def parse(text: str, source: object) -> Any:
-    """The value that `text` stands for. `source` names it in errors."""
+def parse(text: str, source: object, texts: str = _NOTHING) -> Any:
+    """The value that `text` stands for. `source` names it in errors. A scalar that matches the
+    pattern `texts` is text, whatever it looks like."""
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{source} is longer than the limit of {MAX_BYTES} characters.")
     try:
-        value = _load(text)
+        value = _load(text, texts)
     except yaml.composer.MaxDepthExceededError:
         raise ConfigError(f"{source} has values nested more than {MAX_DEPTH} deep.") from None
     except yaml.error.MarkedYAMLError as error:
@@ -158,7 +155,7 @@ def parse(text: str, source: object) -> Any:
     return value
 
 
-def read(path: str | Path) -> dict[str, Any]:
+def read(path: str | Path, texts: str = _NOTHING) -> dict[str, Any]:
     """The mapping in a YAML or JSON file."""
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -167,7 +164,7 @@ def read(path: str | Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than a config's limit of {MAX_BYTES} bytes.")
-    values = parse(open_text(io.BufferedReader(io.BytesIO(data)), "replace").read(), path)
+    values = parse(open_text(io.BufferedReader(io.BytesIO(data)), "replace").read(), path, texts)
     if "\ufffd" in repr(values) and "\ufffd".encode() not in data:
         raise ConfigError(f"{path} has a value that is not UTF-8. Save the file as UTF-8.")
     if values is not None and not isinstance(values, dict):

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrl.base.errors import DataError, Error, require_at_least
-from tfrl.configs.offline import checked_columns
+from tfrl.configs.logs import checked_columns
 from tfrl.datasets import fitting
 from tfrl.datasets.assembling import assemble
 from tfrl.datasets.columns import Tree, own_chunk, rows_from

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfrl.base.errors import DataError, suggest
-from tfrl.configs.offline import FLAGS, ROLES
+from tfrl.configs.logs import FLAGS, ROLES
 from tfrl.datasets.columns import Roles
 from tfrl.specs.names import match_key
 from tfrl.specs.task import MASK_KEY, OWN_KEY

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.configs.offline import ROLES
+from tfrl.configs.logs import ROLES
 from tfrl.datasets.episodes import NO_ENDS, Episodes
 from tfrl.specs.spaces import Layout
 

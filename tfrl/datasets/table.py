@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.base.errors import DataError
-from tfrl.configs.offline import ROLES
+from tfrl.configs.logs import ROLES
 from tfrl.datasets import columns, limits, mapping, unused
 from tfrl.datasets.columns import Chunk, Named, Text, Tree, Vector, array_of, leaves, map_leaves
 from tfrl.datasets.fitting import aligned, require_supported

@@ -8,12 +8,11 @@ import numpy as np
 
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.configs.off_policy import ReplaySettings
-from tfrl.configs.offline import MAX_HORIZON, DTSettings, OfflineConfig
+from tfrl.configs.offline import DTSettings
 from tfrl.datasets import streams, summary
 from tfrl.datasets.episodes import Episodes
 from tfrl.datasets.fitting import bound_actions
 from tfrl.datasets.mapping import DoubtError, MisfitError
-from tfrl.specs.description import warn_if_far
 from tfrl.specs.task import MASK_KEY, Task
 
 _log = logging.getLogger("tfrl")
@@ -104,31 +103,7 @@ def _check_masks(data: Episodes, task: Task) -> None:
         )
 
 
-def settings_from(data: Episodes, config: OfflineConfig, stored: dict[str, Any]) -> dict[str, Any]:
-    """What a Decision Transformer was not given, from the config that it resumes or the data."""
-    if not isinstance(config, DTSettings):
-        return {}
-    longest = int((data.ends - data.starts)[data.finished].max())
-    found = {
-        "horizon": min(longest, MAX_HORIZON),
-        "target_return": float(np.quantile(data.returns, 0.9, method="higher")),
-    }
-    for key in found:
-        given = getattr(config, key)
-        found[key] = stored.get(key, found[key]) if given is None else given
-    warn_if_far(found["target_return"], (data.returns.min(), data.returns.max()))
-    return found
-
-
-def replay_capacity(data: Episodes, config: ReplaySettings) -> int:
-    """Room for the data and the usual number of new steps, unless a capacity was given."""
+def replay_rows(data: Episodes, config: ReplaySettings) -> int:
+    """The room that the data takes in replay."""
     count, length = config.envs_per_sampler * config.num_samplers, config.rollout_fragment_length
-    needed = streams.count_rounds(data, count, length, config.window_rows) * length * count
-    if "replay_capacity" not in config.model_fields_set:
-        return config.replay_capacity + needed
-    if config.replay_capacity < needed:
-        raise ConfigError(
-            f"`replay_capacity` is {config.replay_capacity:,}, but {data.source} needs {needed:,} "
-            "rows. Raise it, or leave it out."
-        )
-    return config.replay_capacity
+    return streams.count_rounds(data, count, length, config.window_rows) * length * count

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfrl.base.errors import DataError
-from tfrl.configs.offline import FLAGS
+from tfrl.configs.logs import FLAGS
 from tfrl.datasets.columns import Text, array_of, leaves
 from tfrl.datasets.mapping import looks_like, plain
 from tfrl.datasets.ordering import FLAG_OF, Flag, Order

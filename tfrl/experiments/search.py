@@ -14,7 +14,7 @@ from tfrl.base import files
 from tfrl.base.errors import CheckpointError, Error, check_version, import_extra
 from tfrl.configs import plain, text
 from tfrl.experiments import search_space
-from tfrl.storage import tracking
+from tfrl.storage import migrations, tracking
 from tfrl.storage.run_directory import SEARCH, claiming
 from tfrl.training import run
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
@@ -75,12 +75,13 @@ class Search:
     def run(self) -> None:
         from tfrl.actors import trials
 
-        config: Any = plain.from_plain(self._record["settings"])
-        workers = [getattr(config, "num_cpus_per_worker", 0)] * getattr(config, "num_workers", 0)
+        config = plain.from_plain(self._record["settings"])
+        online = config.online
+        workers = [online.num_cpus_per_worker] * online.num_workers if online else []
         self._save()
         if not self.is_finished():
             bundles = [config.num_threads or 1, *workers]
-            trials.run(_train, self, bundles, getattr(config, "ray_address", None))
+            trials.run(_train, self, bundles, online.ray_address if online else None)
         for trial in self.trials.values():  # Ray ends the last trials' senders with itself.
             tracking.catch_up(
                 config.tracking, self.directory / trial.name, trial.state == "finished"
@@ -212,7 +213,8 @@ def stored(directory: Path) -> dict[str, Any]:
                 raise ValueError(f"a trial is named {trial.name!r}")
         kept = {key: record[key] for key in ("space", "limits", "count", "seed", "trials")}
         kept["score"] = record.get("score")  # None if the trials were scored in training.
-        return kept | {"settings": dict(text.parse("\n".join(record["settings"]), path))}
+        settings = dict(text.parse("\n".join(record["settings"]), path))
+        return kept | {"settings": migrations.given(settings)}
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged: {error!r}.") from None
 

@@ -15,6 +15,7 @@ from typing import Any
 from tfrl.base import files, machine, reaper
 from tfrl.base.errors import ConfigError
 from tfrl.configs import plain, text
+from tfrl.storage import migrations
 from tfrl.storage.run_directory import SEEDS, claiming
 from tfrl.training import run
 from tfrl.training.signals import Interrupted, Signals
@@ -58,7 +59,10 @@ def stored(directory: str | Path) -> dict[str, Any]:
     kinds = {"seeds": list, "settings": dict, "limits": dict}
     if not all(isinstance(values.get(key), kind) for key, kind in kinds.items()):
         raise ConfigError(f"{path} is damaged: it should have `seeds`, `settings` and `limits`.")
-    return values | {"seeds": parse(values["seeds"])}
+    return values | {
+        "seeds": parse(values["seeds"]),
+        "settings": migrations.given(values["settings"]),
+    }
 
 
 def train(
@@ -69,7 +73,7 @@ def train(
     show: Callable[[Seed], None],
 ) -> None:
     """Runs as many at a time as the cores allow. `show` gets each seed that has news."""
-    workers = max(getattr(plain.from_plain(x.settings), "num_workers", 0) for x in seeds)
+    workers = max(plain.from_plain(x.settings).workers for x in seeds)
     at_once = min(max(machine.cores() // (1 + workers), 1), len(seeds))
     waiting, running = list(seeds), dict[Any, tuple[Seed, Any]]()
     with claiming(directory, SEEDS, resume), Signals(is_patient=True) as signals:

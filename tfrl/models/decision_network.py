@@ -53,9 +53,9 @@ class DecisionNetwork(Actor):
         self.to_go_range = self.add_weight((2,), widest, trainable=False, name="to_go_range")
         self.return_range = self.add_weight((2,), widest, trainable=False, name="return_range")
         self.torso = MLP(model.hidden, model.activation)
-        sizes = "horizon", "embed_dim", "num_layers", "num_heads"
-        rates = "embed_pdrop", "resid_pdrop", "attn_pdrop"
-        self.transformer = DecisionTransformer(**{k: getattr(config, k) for k in sizes + rates})
+        sizes = {"horizon", "embed_dim", "num_layers", "num_heads"}
+        rates = {"embed_pdrop", "resid_pdrop", "attn_pdrop"}
+        self.transformer = DecisionTransformer(**config.model_dump(include=sizes | rates))
 
         obs = [tf.zeros([self.length, 1, *field.shape], field.dtype) for field in task.obs.fields]
         self.obs_size = self.encoder(obs).shape[-1]

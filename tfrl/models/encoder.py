@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfrl.base.errors import ConfigError
+from tfrl.configs.models import ModelConfig
 from tfrl.models import image_networks
 from tfrl.models.layers import user_layer
 from tfrl.models.normalizer import Normalizer
@@ -71,14 +71,14 @@ class Encoder(keras.layers.Layer):
     one, pictures go through convolutions and everything is joined.
     """
 
-    def __init__(self, layout: Layout, normalize: bool, model: Any) -> None:
+    def __init__(self, layout: Layout, normalize: bool, model: ModelConfig) -> None:
         super().__init__()
         self.layout = layout
         self.custom = model.encoder and user_layer(model.encoder, model.encoder_kwargs)
         pictures = model.pictures_in(layout)
         self.fields = [
             picture_input(picture, normalize)
-            if picture and not model.has_released_pictures
+            if picture and not model.takes_plain_pictures
             else FieldEncoder(field, normalize, picture)
             for field, picture in zip(layout.fields, pictures, strict=True)
         ]

@@ -1,7 +1,8 @@
 """From a core's outputs to a distribution over actions and a value."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -16,16 +17,19 @@ _FOLLOW = 0.02  # A batch's share in a value's unit, which so spans the last 50 
 _LINEAR = 0.9  # Up to here, a squashed policy's output is its greedy action.
 
 
-class Outputs(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Outputs:
     policy: Any  # A distribution with batch shape [T, B].
     value: Any  # [T, B], in units of the return scale. SAC's is a function of the action.
+    # Those of a learner's other networks, by name.
+    others: Mapping[str, "Outputs"] = dataclasses.field(default_factory=dict, kw_only=True)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.policy, self.value))
 
 
-class Forecast(NamedTuple):
-    """`Outputs`, and what else a `ForecastHead` gives."""
-
-    policy: Any
-    value: Any
+@dataclasses.dataclass(frozen=True)
+class Forecast(Outputs):
     values: list[Any]  # At each of three discounts. The last is `value`.
     rewards: Any  # [T, B, choices]: what each choice adds to the next reward.
     features: Any
@@ -176,17 +180,17 @@ class ValueHead(keras.layers.Layer):
 class QHead(Head):
     """Action values. With several discrete elements, an action's value is a sum over them."""
 
-    def __init__(
-        self, task: Task, hidden: Sequence[int], activation: str, dueling: bool, unit: float = 1.0
-    ) -> None:
-        """`unit` is that of its outputs, as a share of the size of a return."""
+    # Of its outputs, as a share of the size of a return. Actions differ by about a hundredth of
+    # one, which Adam's steps would drown in a return's own unit.
+    unit = 0.1
+
+    def __init__(self, task: Task, hidden: Sequence[int], activation: str, dueling: bool) -> None:
         if task.continuous:
             raise ConfigError(
                 f"DQN and Ape-X need discrete actions, but the action space is "
                 f"{task.action.space}. Use PPO or SAC for continuous ones."
             )
         super().__init__(task, hidden, activation, has_value=dueling)
-        self.unit = unit
         # Not a Keras weight: it follows a schedule, and each worker may have its own.
         self.epsilon = tf.Variable(0.0, trainable=False)
 

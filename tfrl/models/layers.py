@@ -1,28 +1,23 @@
 """Cores and users' own layers, made from their settings."""
 
 import inspect
-import pkgutil
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfrl.base import registry
 from tfrl.base.errors import ConfigError
-from tfrl.configs.models import CustomConfig, MemoryConfig
+from tfrl.configs.models import MemoryConfig
 
 
 def make_core(model: MemoryConfig) -> keras.layers.Layer:
-    if isinstance(model, CustomConfig):
-        if not hasattr(model.name, "initial_state"):
-            raise ConfigError(
-                f"{model.name.__name__} is not a core: it needs `initial_state(batch_size)` and "
-                "`call(inputs, is_first, state)`. See docs/models.md."
-            )
-        return user_layer(model.name, model.kwargs)
-    own = type(model).model_fields.keys() - MemoryConfig.model_fields.keys()
-    core = pkgutil.resolve_name(str(registry.BUILT_IN_MODELS[model.name]))
-    return core(**{key: getattr(model, key) for key in own})
+    cls, arguments = model.core()
+    if not hasattr(cls, "initial_state"):
+        raise ConfigError(
+            f"{cls.__name__} is not a core: it needs `initial_state(batch_size)` and "
+            "`call(inputs, is_first, state)`. See docs/models.md."
+        )
+    return user_layer(cls, arguments) if model.is_custom else cls(**arguments)
 
 
 def build_core(core: keras.layers.Layer, shape: tf.TensorShape) -> None:

@@ -1,12 +1,12 @@
 """Raw observation -> encoder -> core -> head, over sequences or one step at a time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfrl.configs.models import ModelConfig
 from tfrl.models.actor import Actor
 from tfrl.models.change import Change
 from tfrl.models.core import episode_steps, pack_state, sinusoids, unpack_state
@@ -31,7 +31,7 @@ class Network(Actor):
     def __init__(
         self,
         task: Task,
-        model: Any,
+        model: ModelConfig,
         head: keras.layers.Layer,
         *,
         normalize_observations: bool,
@@ -39,10 +39,11 @@ class Network(Actor):
     ) -> None:
         """`model` holds classes, not names: see `resolve_model`."""
         super().__init__(task)
-        self.reads_action = model.has_memory and model.use_prev_action
-        self.reads_reward = model.has_memory and model.use_prev_reward
-        self.reads_step = model.has_memory and model.use_episode_step
-        self.has_shortcut = model.has_memory and model.shortcut
+        memory = model.memory_settings
+        self.reads_action = bool(memory and memory.use_prev_action)
+        self.reads_reward = bool(memory and memory.use_prev_reward)
+        self.reads_step = bool(memory and memory.use_episode_step)
+        self.has_shortcut = bool(memory and memory.shortcut)
         change = Change(task.obs, normalize_observations) if self.has_shortcut else None
         self.change = change if change and change.size else None
         self.last_obs = slice(task.action_size, task.action_size + (change.size if change else 0))
@@ -52,7 +53,7 @@ class Network(Actor):
         self.reward_normalizer = Normalizer(()) if scales_reward else None
         self.return_scale = ReturnScale() if normalize_rewards else None
         self.torso = MLP(model.hidden, model.activation)
-        self.core = make_core(model) if model.has_memory else None
+        self.core = make_core(memory) if memory else None
         self.head = head
         self.built = True
         self._create_variables()

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.algos.protocol import Learner
 from tfrl.plans.stats import RunStats
 
 Metrics = dict[str, float]
@@ -61,7 +60,7 @@ class Plan:
     def __init__(
         self,
         config: Any,
-        learner: Learner,
+        learner: Any,
         make_actor: Callable[[], Any],
         stats: RunStats,
         state: Mapping[str, Any],

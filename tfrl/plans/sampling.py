@@ -66,7 +66,7 @@ class SamplingPlan(Plan):
             self.wait_until_ready()
 
     def _worker_spec(self, first_launch: int) -> WorkerSpec:
-        config, learner = self.config.without_data(), type(self.learner)
+        config, learner = self.config.model_copy(update={"data": None}), type(self.learner)
         return WorkerSpec(
             make_actor=self.make_actor,
             make_job=functools.partial(learner.make_job, config) if self.workers_have_job else None,

@@ -13,6 +13,7 @@ from tfrl.base.schedules import value_at
 from tfrl.replay import frames
 from tfrl.replay.priorities import SumTree
 from tfrl.specs.fragment import Fragment
+from tfrl.specs.pictures import can_stack
 from tfrl.specs.task import Task
 
 _MAX_SHARE = 0.9  # Of a sequence's priority; its mean error is the rest (Kapturowski et al. 2019).
@@ -216,10 +217,6 @@ class Replay:
 
     def _learned_rows(self, keys: np.ndarray) -> np.ndarray:
         return keys[1] + self._spec.burn_in + np.arange(self._stride)[:, None]
-
-
-def can_stack(task: Task) -> bool:
-    return len(task.obs.fields) == 1 and len(task.obs.fields[0].shape) > 1
 
 
 def require_room(spec: ReplaySpec, task: Task, machines: int = 1) -> None:

@@ -11,7 +11,6 @@ from tfrl.base.errors import CheckpointError, ConfigError, require_keras
 from tfrl.configs import plain, sizes
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
-from tfrl.configs.offline import DTSettings
 from tfrl.serving import address, layout, runtimes
 from tfrl.serving.client import RemotePolicy
 from tfrl.serving.policy import Policy
@@ -117,8 +116,8 @@ def load_network(saved: checkpoint.Checkpoint, role: Role | None = None) -> tupl
     task, prefix = (saved.team[role], f"/policies/{role.name}") if role else (saved.task, "")
     config = plain.from_plain(saved.config)
     plain.refuse_unsaved(config.model, "model")
-    resolved = config.replace(model=resolve_model(config.model, may_import=False))
-    if isinstance(config, DTSettings) and None in (config.horizon, config.target_return):
+    model = resolve_model(config.model, may_import=False)
+    if config.needs_returns and None in map(saved.config.get, ("horizon", "target_return")):
         raise CheckpointError(f"{saved.path} is damaged: it lacks `horizon` or `target_return`.")
     sizes.require_room_to_act(config, task, saved.arrays_file)
     arrays = saved.arrays(f"model{prefix}")
@@ -129,7 +128,9 @@ def load_network(saved: checkpoint.Checkpoint, role: Role | None = None) -> tupl
     require_keras()
     from tfrl.ops import weights
 
-    network = pkgutil.resolve_name(config.learner_class).make_actor(resolved, task)
+    network = pkgutil.resolve_name(config.learner_class).make_actor(
+        config.replace(model=model), task
+    )
     network.explore(config.epsilon_at(saved.state["tally"]["timesteps"], 0))
     network.acts = stored_acts(saved.state, saved.path)
     variables = weights.named_variables(network)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl.specs.spaces import Field
+from tfrl.specs.task import Task
 
 FRAME_SIDE = 36  # The least that the Nature network takes. A smaller picture is a grid.
 MAX_SYMBOLS = 256
@@ -25,6 +26,10 @@ class Picture(NamedTuple):
         return min(self.shape[:2]) >= FRAME_SIDE and not self.field.is_discrete
 
 
+def can_stack(task: Task) -> bool:
+    return len(task.obs.fields) == 1 and len(task.obs.fields[0].shape) > 1
+
+
 def symbols(field: Field) -> tuple[int, int] | None:
     """The lowest value and the number of values, for a field of a few whole numbers."""
     if field.is_discrete:
@@ -38,7 +43,7 @@ def symbols(field: Field) -> tuple[int, int] | None:
 
 
 def image_axes(field: Field) -> tuple[int, int] | None:
-    """What 0.1.0 took for a picture. Its runs, and users' own encoders, rely on exactly this."""
+    """Of an array of bytes or a large one. Users' own encoders rely on exactly this rule."""
     shape, is_bytes = field.shape, field.dtype == np.uint8
     if field.is_discrete or not 2 <= len(shape) <= 4:
         return None
@@ -48,15 +53,16 @@ def image_axes(field: Field) -> tuple[int, int] | None:
     return (height, height + 1) if is_image else None
 
 
-def find(field: Field, channels_first: bool | None, as_released: bool = False) -> Picture | None:
-    """`channels_first` is None where the shape should tell."""
+def find(field: Field, channels_first: bool | None, is_plain: bool = False) -> Picture | None:
+    """`channels_first` is None where the shape should tell. A board of symbols is a picture too,
+    and may have many planes, unless the encoder takes only plain ones."""
     shape = field.shape
-    if not 2 <= len(shape) <= 4 or (field.is_discrete and (as_released or not symbols(field))):
+    if not 2 <= len(shape) <= 4 or (field.is_discrete and (is_plain or not symbols(field))):
         return None
     if len(shape) > 2 and channels_first is not None:
         height = len(shape) - 3 + channels_first
         return Picture(field, (height, height + 1))
-    if as_released:
+    if is_plain:
         return Picture(field, axes) if (axes := image_axes(field)) else None
     is_planes = len(shape) > 2 and shape[-3] != shape[-2] == shape[-1] > 4  # As in (17, 8, 8).
     is_square = len(shape) > 2 and shape[-3] == shape[-2] > 4  # As in (8, 8, 17).

@@ -6,6 +6,7 @@ checkpoint or none.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -24,8 +25,9 @@ from tfrl.base.errors import CheckpointError, ConfigError, check_version
 from tfrl.configs import text
 from tfrl.specs.roles import Role, Team
 from tfrl.specs.task import Task
+from tfrl.storage import migrations
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{8}\.npz")
 _REPLAY = re.compile(r"plan/\d+/")  # The arrays of each shard.
@@ -46,6 +48,7 @@ class Checkpoint:
     arrays_file: Path
     team: Team = dataclasses.field(default_factory=dict)  # Then `task` is its first policy's.
     skips_replay: bool = False
+    as_written: dict[str, Any] = dataclasses.field(default_factory=dict)  # Before any migration.
 
     def arrays(self, group: str) -> dict[str, np.ndarray]:
         """The arrays of `model`, `learner` or `plan`."""
@@ -56,12 +59,14 @@ class Checkpoint:
                     m.compress_type != zipfile.ZIP_STORED for m in members
                 ):
                     raise ValueError("it is compressed, and could expand without limit")
-                return {
-                    m.filename.removeprefix(f"{group}/").removesuffix(".npy"): _array(archive, m)
+                named = {
+                    m.filename.removesuffix(".npy"): _array(archive, m)
                     for m in members
                     if m.filename.startswith(f"{group}/")
                     and not (self.skips_replay and _REPLAY.match(m.filename))
                 }
+            named = migrations.arrays(named, self.as_written)
+            return {name.removeprefix(f"{group}/"): array for name, array in named.items()}
         except Exception as error:  # Damage shows in too many ways to list.
             raise DamagedError(f"{self.arrays_file} is damaged: {error}") from None
 
@@ -179,7 +184,8 @@ def _read(directory: Path) -> Checkpoint:
             raise ValueError("its checksum does not match")
         if not _ARRAYS.fullmatch(manifest["arrays"]):
             raise ValueError(f"it names the file {manifest['arrays']!r}")
-        config = dict(text.parse("\n".join(manifest["config"]), source))
+        parse = functools.partial(text.parse, "\n".join(manifest["config"]), source)
+        config = migrations.config(as_written := dict(migrations.values(parse)))
         task, state = Task.from_json(manifest), dict(manifest["state"])
         team = {Role.from_json(x): Task.from_json(x) for x in manifest.get("team", ())}
         if not 0 <= operator.index(state["tally"]["timesteps"]) < 2**63:
@@ -191,7 +197,7 @@ def _read(directory: Path) -> Checkpoint:
         raise
     except Exception as error:  # Damage shows in too many ways to list.
         raise DamagedError(f"{source} is damaged: {type(error).__name__}: {error}.") from None
-    return Checkpoint(directory, config, task, state, source, team)
+    return Checkpoint(directory, config, task, state, source, team, as_written=as_written)
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:

@@ -1,9 +1,90 @@
-"""Brings what earlier releases stored into today's form."""
+"""Brings what earlier releases stored into today's form, as it is read.
 
-from collections.abc import Mapping
+No other code knows an old format. Version 1 is that of 0.1.0 and 0.2.0.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from tfrl.configs import plain, text
+from tfrl.configs.base import RETIRED
+
+# 0.1.0 quoted the texts `no`, `No` and `NO`, but not `nO`.
+_MIXED_CASE = r"(?![a-z]+$|[A-Z]+$|[A-Z][a-z]+$)[A-Za-z]+"
+# Settings that describe weights and are newer than some of them, with what those weights are.
+_ABSENT = {"separate_critic": False, "critic_width": None, "adaptive_horizon": False}
+_ABSENT_IN_MEMORY = {"shortcut": False, "use_episode_step": False}
+_JOINED = "tfrl.compat.rllib.learners:Joined"  # These only did what every learner now does.
+_Q_LAYER = re.compile(r"((?:model|learner/target)/head/(?:action|value))/(?:kernel|bias)(\d+)")
+
+
+def values(read: Callable[..., Any]) -> Any:
+    """What `text.read` or `text.parse` gives, by the rules of the version that wrote it."""
+    found = read()
+    is_old = isinstance(found, dict) and [*found.items()][:1] == [("format_version", 1)]
+    return read(texts=_MIXED_CASE) if is_old else found
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    return config(values(lambda **rules: text.read(path, **rules)))
+
+
+def config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain settings. Those without a version are the user's own, and stay as they are."""
+    if stored.get("format_version") != 1:
+        return dict(stored)
+    found: dict[str, Any] = without_retired(stored) | {"format_version": text.FORMAT_VERSION}
+    if cls := plain.CONFIGS.get(str(found.get("algo", "ppo")).lower()):
+        found |= {k: x for k, x in _ABSENT.items() if k in cls.model_fields and k not in found}
+    # A stored model states every setting. A shorter one was put in its place by the user.
+    if isinstance(model := found.get("model"), Mapping) and "encoder_kwargs" in model:
+        absent = _ABSENT_IN_MEMORY if "use_prev_action" in model else {}
+        found["model"] = {**absent, "image_encoder": "halving", **model}
+        if model.get("encoder"):
+            found["model"]["image_encoder"] = "auto"
+    return found
+
+
+def given(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a search or several seeds were started with: a few, or a whole config."""
+    return without_retired(config(stored))
+
+
+def without_retired(stored: Mapping[str, Any]) -> dict[str, Any]:
+    found = {key: value for key, value in stored.items() if key not in RETIRED}
+    return found | ({"learner": None} if str(found.get("learner")).startswith(_JOINED) else {})
+
+
+def without_types(value: Any) -> Any:
+    """0.1.0 stored an argument such as a path without its type, so two compare only like this."""
+    if type(value) is dict:
+        typed = value.get(plain.TYPED)
+        return without_types(typed[1]) if typed else {k: without_types(x) for k, x in value.items()}
+    return type(value)(map(without_types, value)) if type(value) in (list, tuple) else value
+
+
+def arrays(named: dict[str, np.ndarray], stored: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Some of a checkpoint's arrays, by their whole names. `stored` is its config as written."""
+    if stored.get("format_version") != 1:
+        return named
+    if "dueling" in stored and stored.get("normalize_rewards") and not stored.get("rescale_values"):
+        named = _in_tenths(named)
+    return named
+
+
+def _in_tenths(named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Q was in units of a return, and is now in tenths of one. Gradients grow by at most the
+    square of that, and so do Adam's moments, so that no step is larger than before."""
+    factors = {"learner/optimizer/momentum": 1e2, "learner/optimizer/velocity": 1e4}
+    layers = {x[0]: (x[1], int(x[2])) for x in map(_Q_LAYER.fullmatch, named) if x}
+    factors |= {
+        k: 10 for k, (branch, i) in layers.items() if (branch, i + 1) not in layers.values()
+    }
+    return {name: x * factors[name] if name in factors else x for name, x in named.items()}
 
 
 def _no_range(variable: Any) -> np.ndarray:

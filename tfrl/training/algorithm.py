@@ -14,12 +14,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from tfrl.algos.protocol import Learner
 from tfrl.base.errors import ConfigError, Error
 from tfrl.configs.common import Config
 from tfrl.configs.offline import OfflineConfig
 from tfrl.configs.on_policy import PolicyGradientSettings
 from tfrl.configs.plain import to_plain
+from tfrl.configs.resolve import Resolved
 from tfrl.envs.making import EnvContext
 from tfrl.ops import weights
 from tfrl.plans.base import Plan
@@ -31,7 +31,6 @@ from tfrl.serving.policy import Policy
 from tfrl.specs.description import Acts, stored_acts
 from tfrl.specs.episode import EpisodeStats
 from tfrl.specs.roles import Team
-from tfrl.specs.task import Task
 from tfrl.storage import checkpoint, migrations
 from tfrl.training import final_score, runtime, steady_inputs
 from tfrl.training.best import Best, env_print
@@ -52,20 +51,21 @@ class Algorithm:
     _step_cost = 1  # Of an evaluation's step, in training's steps.
 
     def __init__(
-        self, config: Config, resolved: Config, task: Task, saved: checkpoint.Checkpoint | None
+        self,
+        whole: Resolved,
+        saved: checkpoint.Checkpoint | None,
+        *,
+        env: Any,
+        env_processes: int,
+        data: Any,
     ) -> None:
-        """`resolved` is `config` with objects in place of names."""
-        self.config = config
-        learner = pkgutil.resolve_name(config.learner_class)
-        custom = resolved.learner or learner
-        if not (isinstance(custom, type) and issubclass(custom, learner)):
-            raise ConfigError(
-                f"`learner` must be a subclass of {learner.__name__}, not {custom!r}."
-            )
+        self.config, self.team = whole.config, whole.team
+        config, objects = whole.config, {"env": env, "num_env_processes": env_processes}
+        resolved = config.with_classes().model_copy(update=objects | {"data": data})
         state = saved.state if saved else {}
         self.stats = RunStats(config.metrics_window, state.get("tally"))
-        self.learner: Learner
-        make_actor, self.learner, plan = self._parts(resolved, task, custom)
+        self.learner: Any
+        make_actor, self.learner, plan = self._parts(whole)
         self.network = self.learner.network
         self._variables = self.learner.weights
         if saved:
@@ -102,28 +102,17 @@ class Algorithm:
             raise
 
     def _load(self, saved: checkpoint.Checkpoint) -> None:
-        now, state = to_plain(self.config), saved.state["learner"]
         model = migrations.with_ranges(saved.arrays("model"), self._variables)
-        if is_same := now.get("adaptive_horizon") in (
-            saved.config.get("adaptive_horizon", False),
-            None,
-        ):
-            self.learner.state |= state
-        else:  # The forecast's layer comes or goes, so the optimizer starts anew.
-            model = dict(self._with_fitting_value(model, self._variables))
-            self.learner.state |= {key: state[key] for key in state.keys() & self.learner.state}
-        with saved.fitting(now):
-            weights.set_weights(self._variables, model)
-        if is_same:
-            own = self.learner.variables
-            weights.set_weights(own, migrations.with_ranges(saved.arrays("learner"), own))
+        own = migrations.with_ranges(saved.arrays("learner"), self.learner.variables)
+        with saved.fitting(to_plain(self.config)):
+            self.learner.restore(model, own, saved.state["learner"])
 
-    def _parts(self, config: Any, task: Any, learner: type) -> tuple[Callable[[], Any], Any, type]:
+    def _parts(self, whole: Resolved) -> tuple[Callable[[], Any], Any, type]:
         """What makes an actor in any process, the learner, and the plan's class."""
-        make_actor = functools.partial(runtime.make_actor, config.without_data(), task)
-        network = make_actor()
-        network.explore(config.epsilon_at(self.stats.timesteps, 0))
-        return make_actor, learner(config, network), pkgutil.resolve_name(config.plan_class)
+        learner = runtime.make_learner(whole.policies[0])
+        learner.network.explore(whole.config.epsilon_at(self.stats.timesteps, 0))
+        make_actor = functools.partial(runtime.make_actor, whole.policies[0])
+        return make_actor, learner, pkgutil.resolve_name(whole.config.plan_class)
 
     def train(self) -> dict[str, float]:
         """Runs one iteration of sampling and learning.
@@ -333,42 +322,8 @@ class Algorithm:
         """
         values = migrations.with_ranges(values, self._variables)
         with self.plan.lock:
-            weights.set_weights(self._variables, self._with_fitting_value(values, self._variables))
+            weights.set_weights(self._variables, self.learner.fitted(values))
             self.plan.weights_changed()
-
-    def _with_fitting_value(
-        self, given: Mapping[str, Any], own: Mapping[str, Any]
-    ) -> Mapping[str, Any]:
-        """A policy may come from a model whose value is shared where this one's is separate, or the
-        reverse, or whose critic reads other keys. This one's value then stays as it is."""
-
-        def value_part(named: Mapping[str, Any]) -> set[str]:
-            return {x for x in named if x.startswith(("critic/", "head/value/", "return_scale/"))}
-
-        def critic_shapes(named: Mapping[str, Any]) -> dict[str, Any]:
-            return {
-                name: tuple(np.shape(x) if named is given else x.shape)
-                for name, x in named.items()
-                if name.startswith("critic/")
-            }
-
-        # SAC's policy alone has a spread that follows its input. At zero, it has no effect.
-        spread = {x for x in own.keys() ^ given.keys() if x.startswith("head/spread/")}
-        given = {x: given[x] for x in given.keys() - spread} | {
-            x: np.zeros(own[x].shape, np.float32) for x in spread & own.keys()
-        }
-        # Only learning reads a forecast, so one may be dropped, or start anew.
-        forecast = {x for x in own.keys() ^ given.keys() if "head/forecast/" in x}
-        given = {x: given[x] for x in given.keys() - forecast} | {
-            x: own[x].numpy() for x in forecast & own.keys()
-        }
-        if critic_shapes(given) == critic_shapes(own):
-            return given
-        _log.warning(
-            "These weights have a value function of a different shape, so only their policy is set."
-        )
-        policy = {name: given[name] for name in given.keys() - value_part(given)}
-        return policy | {name: own[name].numpy() for name in value_part(own)}
 
     def foreach_env(self, fn: Callable[[Any], Any], *, remember: bool = True) -> list[Any]:
         """Calls a function on every training environment.

@@ -19,7 +19,7 @@ from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.plans.stats import RunStats
 from tfrl.specs.description import Acts
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, migrations
 
 _EPISODES = 20  # Fewer would be mostly luck, and more would lag behind the weights.
 _log = logging.getLogger("tfrl")
@@ -43,7 +43,7 @@ def env_print(env: Any) -> str:
 
 def is_same_task(config: Config, saved: checkpoint.Checkpoint, *more: str) -> bool:
     """`more` are further settings that must agree."""
-    a, b = plain.without_types([plain.to_plain(config), saved.config])
+    a, b = migrations.without_types([plain.to_plain(config), saved.config])
     is_named = not plain.is_unsaved(b.get("env"))
     if not is_named and saved.state.get("env_print") not in (None, env_print(config.env)):
         return False

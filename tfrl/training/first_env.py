@@ -17,9 +17,10 @@ from tfrl.base import machine, random_state, reaper
 from tfrl.base.errors import ConfigError
 from tfrl.base.global_random import Stream
 from tfrl.configs.common import Config, OnlineConfig
+from tfrl.configs.resolve import Facts, widest
 from tfrl.envs import probe
 from tfrl.envs.games import is_game, open_game
-from tfrl.envs.making import EnvContext, FromSpec, StartingWith, close_env, make_env
+from tfrl.envs.making import EnvContext, EnvMaker, FromSpec, StartingWith, close_env, make_env
 from tfrl.envs.vector import FirstOfVector
 from tfrl.envs.vetting import wrapper_fault, wrapper_names
 from tfrl.envs.wrapping import Wrapped, atari, shows_atari_screen
@@ -33,25 +34,22 @@ _log = logging.getLogger("tfrl")
 
 
 class FirstEnv:
-    """`config` holds objects, not names. `cleanup` closes the copy, unless the run takes it."""
+    """`cleanup` closes the copy, unless the run takes it."""
 
-    def __init__(self, config: Config, cleanup: contextlib.ExitStack) -> None:
-        self._config = config
+    def __init__(self, config: Config, maker: EnvMaker, cleanup: contextlib.ExitStack) -> None:
+        self._config, self._given = config, maker
         self._env = self._make(0)
         self._copy = probe.Copy()
         self._step_seconds: float | None = None
-        self._maker = StartingWith(self._env, config.env)
+        self._maker = StartingWith(self._env, maker)
         cleanup.callback(self._close)
         self.game = open_game(self._env) if is_game(self._env) else None
         with Stream(0), reaper.watching_children():  # These may play in it.
             self.wrapper_fault = wrapper_fault(self._env)
             self.team = team_setup.find_team(config, self.game) if self.game else {}
         self.wrapper_names = wrapper_names(self._env)
-        if self.team:  # Defaults follow the policy with the most to read.
-            self.task = max(self.team.values(), key=lambda task: task.full.obs.width)
-        else:
-            team_setup.refuse_team_settings(config)
-            self.task = Task.of(self._env, config.ignore_keys, getattr(config, "critic_keys", ()))
+        keys = config.ignore_keys, config.hidden_keys
+        self.task = widest(self.team) if self.team else Task.of(self._env, *keys)
         if shows_atari_screen(self._env):
             _log.warning("These are Atari's raw frames. To preprocess them, set wrappers=[atari].")
         # One that is written in TensorFlow stands for any number of copies.
@@ -60,25 +58,19 @@ class FirstEnv:
             graph and isinstance(getattr(self._env, "unwrapped", None), graph.GraphEnv)
         )
 
-    def vector_settings(self) -> dict[str, Any]:
-        """What a `VectorEnv` decides."""
-        config = self._config
-        if not (isinstance(self._env, FirstOfVector) and isinstance(config, OnlineConfig)):
-            return {}
-        size = self._env.vector.num_envs
-        if config.exact_resume:
-            raise ConfigError(
-                "`exact_resume` replays each environment alone, which a `VectorEnv` cannot do. "
-                "Give a single environment with `num_envs_per_worker`, or leave the setting out."
-            )
-        if config.num_envs_per_worker not in (None, size):
-            raise ConfigError(
-                f"`num_envs_per_worker` is {config.num_envs_per_worker}, but the vector "
-                f"environment has {size}. Leave the setting out."
-            )
-        return {"num_envs_per_worker": size, "whole_rounds": True}
+    def facts(self) -> Facts:
+        online = self._config.online
+        size = self._env.vector.num_envs if isinstance(self._env, FirstOfVector) else None
+        is_open = online and not size and "num_envs_per_worker" not in online.model_fields_set
+        return Facts(
+            most_envs=self._most_copies() if is_open else None,
+            vector_size=size,
+            is_graph=self.is_graph,
+            takes_turns=bool(self.game and self.game.takes_turns),
+            episode_lengths=lambda: [] if self.game else probe.episode_lengths(self._env),
+        )
 
-    def most_copies(self) -> int | None:
+    def _most_copies(self) -> int | None:
         """1 if there can be no second copy, and otherwise None."""
         if self.is_graph:
             return None
@@ -93,10 +85,6 @@ class FirstEnv:
                 seconds,
             )
         return None
-
-    def episode_lengths(self) -> list[int]:
-        """Of random play."""
-        return [] if self.game else probe.episode_lengths(self._env)
 
     def _require_room(self, config: OnlineConfig) -> None:
         """For the number of copies that was chosen. The user's own number is not measured."""
@@ -130,7 +118,7 @@ class FirstEnv:
                     "Leave it out."
                 )
             return config.num_env_processes
-        is_id = _can_move(config.env, config.env_config)
+        is_id = _can_move(self._given, config.env_config)
         count = min(machine.cores(), config.envs_per_sampler // 2)
         if not (can_share and is_id and count > 1) or config.num_workers or config.exact_resume:
             return 1
@@ -141,9 +129,9 @@ class FirstEnv:
     def hand_over(self, config: Config) -> Any:
         """The maker for the run. Where the driver has a single copy, this is it: a second one may
         be impossible."""
-        if isinstance(config, OnlineConfig) and (config.num_workers or config.envs_per_sampler > 1):
+        if config.online and (config.workers or config.online.envs_per_sampler > 1):
             self._close()
-            return self._config.env
+            return self._given
         return self._maker
 
     def _step(self) -> float:
@@ -155,9 +143,8 @@ class FirstEnv:
 
     def _make(self, index: int) -> Any:
         config = self._config
-        workers = getattr(config, "num_workers", 0)
-        context = EnvContext(config.env_config, 0, index, num_workers=workers)
-        return make_env(config.env, context, config.seed)
+        context = EnvContext(config.env_config, 0, index, num_workers=config.workers)
+        return make_env(self._given, context, config.seed)
 
     def _close(self) -> None:
         while self._maker.unused:

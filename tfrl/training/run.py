@@ -15,7 +15,7 @@ from tfrl.base.errors import ConfigError, Error, suggest
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
 from tfrl.serving import layout
-from tfrl.storage import checkpoint, tracking
+from tfrl.storage import checkpoint, migrations, tracking
 from tfrl.storage.run_directory import BEST, CONFIG, LIMITS, RunDirectory
 from tfrl.training import setup
 from tfrl.training.ending import OVERTIME_S, Ending
@@ -142,7 +142,7 @@ def stored_config(run_dir: Any, required: bool = False) -> dict[str, Any]:
         raise ConfigError(
             f"{run_dir} holds no run to resume, and no config was given to start one."
         )
-    return text.read(path) if path.exists() else {}
+    return migrations.read_config(path) if path.exists() else {}
 
 
 def stored_limits(run_dir: Any) -> Limits:

@@ -7,14 +7,16 @@ import os
 import pkgutil
 import platform
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfrl.base import files, machine
-from tfrl.base.errors import require_keras
-from tfrl.configs.common import Config, OnlineConfig
-from tfrl.configs.models import CustomConfig
-from tfrl.configs.on_policy import PPOSettings
+from tfrl.base.errors import ConfigError, require_keras
+from tfrl.configs.common import Config
+from tfrl.configs.resolve import ResolvedPolicy
 from tfrl.specs.task import Task
+
+if TYPE_CHECKING:
+    from tfrl.learning.learner import BaseLearner
 
 _SMALL_PRODUCT = 10**7  # Multiplications: about a tenth of a millisecond.
 _CACHE_FLAG = "--tf_xla_persistent_cache_directory"
@@ -39,11 +41,20 @@ def prepare(config: Config, task: Task) -> None:
     _size_threads(config, task)
 
 
-def make_actor(config: Config, task: Task) -> Any:
+def make_actor(policy: ResolvedPolicy) -> Any:
     """In the driver or in a worker, whose process has yet to be set up."""
     require_keras()
-    _tune_xla(config)
-    return pkgutil.resolve_name(config.learner_class).make_actor(config, task)
+    _tune_xla(policy.config)
+    return pkgutil.resolve_name(policy.config.learner_class).make_actor(policy.config, policy.task)
+
+
+def make_learner(policy: ResolvedPolicy) -> "BaseLearner[Config]":
+    """With an actor of its own."""
+    usual = pkgutil.resolve_name(policy.config.learner_class)
+    cls = policy.config.learner or usual
+    if not (isinstance(cls, type) and issubclass(cls, usual)):
+        raise ConfigError(f"`learner` must be a subclass of {usual.__name__}, not {cls!r}.")
+    return cls(policy.config, make_actor(policy))
 
 
 def _tune_xla(config: Config) -> None:
@@ -57,9 +68,9 @@ def _tune_xla(config: Config) -> None:
         given, model = os.environ.get("XLA_FLAGS", ""), config.model
         is_light = (
             os.environ.get("TFRL_ONE_MODEL") == "1"
-            and isinstance(config, OnlineConfig)
+            and config.online
             and not model.has_loop
-            and max(model.widest, config.rollout_fragment_length) <= 64
+            and max(model.widest, config.online.rollout_fragment_length) <= 64
         )
         wanted = _CPU_FLAGS | _ONE_MODULE if is_light else _CPU_FLAGS
         missing = [f"{flag}={value}" for flag, value in wanted.items() if flag not in given]
@@ -71,15 +82,12 @@ def _tune_xla(config: Config) -> None:
 def is_small(config: Config, task: Task) -> bool:
     """Whether a gradient step's products are too small to gain from a second thread."""
     model = config.model
-    if not isinstance(config, OnlineConfig) or isinstance(model, CustomConfig) or model.encoder:
+    if not config.online or model.is_custom or model.encoder:
         return False
     if any(picture and picture.is_frame for picture in model.pictures_in(task.obs)):
         return False
     width = max(model.widest, sum(f.size for f in task.obs.fields))
-    rows = config.batch_rows
-    if isinstance(config, PPOSettings):
-        rows = config.minibatch_size or rows // (8 if config.has_critic else 1)
-    return rows * width * width < _SMALL_PRODUCT
+    return config.online.gradient_rows * width * width < _SMALL_PRODUCT
 
 
 def _use_cache() -> None:
@@ -113,7 +121,7 @@ def _build_key() -> str:
 def _size_threads(config: Config, task: Task) -> None:
     import tensorflow as tf
 
-    free = max(machine.cores() - getattr(config, "num_workers", 0), 1)
+    free = max(machine.cores() - config.workers, 1)
     threads = config.num_threads or (1 if is_small(config, task) else free)
     current = tf.config.threading.get_intra_op_parallelism_threads()
     if config.num_threads or not (current or "TF_NUM_INTRAOP_THREADS" in os.environ):

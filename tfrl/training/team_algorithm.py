@@ -1,34 +1,26 @@
 """An `Algorithm` with a policy for each group of agents."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tfrl.algos.team import TeamLearner
 from tfrl.configs.common import Config
 from tfrl.models.team import TeamActors
-from tfrl.ops.weights import prefixed
-from tfrl.plans.base import part_of
 from tfrl.plans.team import TeamPlan
 from tfrl.serving.export import export_team
 from tfrl.serving.live import live_policy
 from tfrl.serving.team import TeamPolicy
-from tfrl.specs.roles import Team
-from tfrl.storage import checkpoint
 from tfrl.training import runtime
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.evaluator import TeamEvaluator
-from tfrl.training.team_setup import own_config
 
 
-def _make_actors(config: Any, team: Team) -> TeamActors:
-    actors = {
-        role: runtime.make_actor(own_config(config, role, i, False), task)
-        for i, (role, task) in enumerate(team.items())
-    }
-    first = next(iter(team.values()))
-    return TeamActors(actors, runtime.make_actor(config, first) if config.self_play else None)
+def _make_actors(policies: Any, actors: Any = None) -> TeamActors:
+    actors = actors or [runtime.make_actor(x) for x in policies]
+    opponent = runtime.make_actor(policies[0]) if policies[0].config.self_play else None
+    return TeamActors({x.role: actor for x, actor in zip(policies, actors, strict=True)}, opponent)
 
 
 class TeamAlgorithm(Algorithm):
@@ -37,32 +29,14 @@ class TeamAlgorithm(Algorithm):
     _evaluator_class = TeamEvaluator
     _step_cost = 4  # Its agents act one call at a time.
 
-    def __init__(
-        self,
-        config: Config,
-        resolved: Any,
-        team: Team,
-        takes_turns: bool,
-        saved: checkpoint.Checkpoint | None,
-    ) -> None:
-        self.team, self._acts_together = team, not (takes_turns or resolved.self_play)
-        super().__init__(config, resolved, next(iter(team.values())), saved)
-
-    def _parts(self, config: Any, task: Any, learner: type) -> tuple[Callable[[], Any], Any, type]:
-        make_actors = functools.partial(_make_actors, config, self.team)
-        network, learners = make_actors(), {}
-        for i, role in enumerate(self.team):
-            own = own_config(config, role, i, self._acts_together)
-            learners[role.name] = learner(own, network.policies[role.name])
-        return make_actors, TeamLearner(network, learners), TeamPlan
-
-    def _with_fitting_value(self, given: Mapping[str, Any], own: Mapping[str, Any]) -> Any:
-        fitted = dict(given)
-        for owner in (f"policies/{role.name}" for role in self.team):
-            part = super()._with_fitting_value(part_of(given, owner), part_of(own, owner))
-            fitted = {k: x for k, x in fitted.items() if not k.startswith(f"{owner}/")}
-            fitted |= prefixed(owner, part)
-        return fitted
+    def _parts(self, whole: Any) -> tuple[Callable[[], Any], Any, type]:
+        learners = {x.name: runtime.make_learner(x) for x in whole.policies}
+        network = _make_actors(whole.policies, [x.network for x in learners.values()])
+        return (
+            functools.partial(_make_actors, whole.policies),
+            TeamLearner(network, learners),
+            TeamPlan,
+        )
 
     def _return_measures_skill(self) -> bool:
         """Rivals' returns sum to zero, however well they play."""

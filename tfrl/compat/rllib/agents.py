@@ -94,7 +94,7 @@ class PolicySpec:
     policy_class: Any = None
     observation_space: Any = None
     action_space: Any = None
-    config: Any = None
+    config: Mapping[str, Any] | None = None
 
 
 def translate_agents(given: Keys, values: dict[str, Any]) -> None:
@@ -102,12 +102,12 @@ def translate_agents(given: Keys, values: dict[str, Any]) -> None:
     trained = given.take("policies_to_train")
     if callable(trained):
         trained = [name for name in policies if trained(name, None)]
-    if trained is not None and not trained and values["algo"] in ("ppo", "a2c", "pg"):
+    if trained is not None and not trained and values["algo"] not in ("dt", "bc"):
         given.refuse("policies_to_train", trained, "some policy must learn")
     if set(policies) == {POLICY}:
         return
-    if values["algo"] not in ("ppo", "a2c", "pg"):
-        given.refuse("policies", policies, "several policies train only with PPO, A2C and PG")
+    if values["algo"] in ("dt", "bc"):
+        given.refuse("policies", policies, "DT and BC train only one policy")
         return
     values["policies_to_train"] = sorted(trained or ())
     with given.refusals.gathered():

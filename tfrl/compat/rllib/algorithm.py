@@ -16,13 +16,11 @@ from tfrl.compat.rllib import callbacks, checkpoints, lacking, results
 from tfrl.compat.rllib.builder import BUILDERS, CLASSES, AlgorithmConfig
 from tfrl.compat.rllib.defaulted import Defaulted
 from tfrl.compat.rllib.translate import find_algorithm
-from tfrl.configs import plain
-from tfrl.configs.common import OnlineConfig
-from tfrl.configs.wrappers import has_atari
+from tfrl.configs import continuing, plain
+from tfrl.configs.common import Config
 from tfrl.envs import probe
 from tfrl.envs.making import EnvContext, find_env, make_env
-from tfrl.envs.wrapping import find_wrapped
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, migrations
 from tfrl.training import setup
 
 _log = logging.getLogger("tfrl")
@@ -49,14 +47,13 @@ class Algorithm:
         *,
         from_checkpoint: str | Path | None = None,
     ) -> None:
-        is_builder = isinstance(config, AlgorithmConfig)
-        builder: Any = config if is_builder else BUILDERS[self.name].from_dict(config or {})
+        builder = BUILDERS[self.name].of(config)
         self.config = builder.copy() if env is None else builder.copy().environment(env)
         if logger_creator is not None:
             self.config["logger_creator"] = logger_creator  # To be reported, like the key.
         self._translation = self.config.translate(self.name)
         builder.report(self._translation)
-        self._settings: Any = self._translation.config()
+        self._settings = self._translation.config()
         hooks = self._translation.callbacks
         self.callbacks = hooks and hooks()
         saved = None if from_checkpoint is None else checkpoints.read(from_checkpoint)
@@ -83,30 +80,31 @@ class Algorithm:
         return BUILDERS[cls.name]()
 
     def _build(self, saved: checkpoint.Checkpoint | None) -> Any:
-        if saved and has_atari(self._settings.wrappers) and not saved.config.get("wrappers"):
-            kept = {"wrappers": (), "clip_rewards": saved.config.get("clip_rewards", False)}
-            known = type(self._settings).model_fields  # 0.1.0 did not preprocess Atari's frames.
-            self._settings = self._settings.replace(**{k: kept[k] for k in kept if k in known})
-        config = settings = self._settings
+        config = self._going_on(saved) if saved else self._settings
         self._policy: Any = None
-        if saved and (trained := saved.config["model"]["activation"]) != config.model.activation:
-            _log.warning("The checkpoint's weights were trained with %s, which stays.", trained)
-            config = config.replace(model=config.model.replace(activation=trained))
         if self._translation.evaluation:  # `train` then evaluates, in place of tfrl's own loop.
             fields = type(config).model_fields
             unset = {key: fields[key].default for key in _EVALUATION}
             config = config.replace(**unset, evaluation_env_config={})
             find_env(self._translation.evaluation.get("env", config.env))
-        if (hooks := self._translation.callbacks) and config.env is not None:
-            watched = callbacks.watched(find_wrapped(config.env, config.wrappers), hooks)
-            config = config.replace(env=watched, wrappers=())
-            if isinstance(config, OnlineConfig):
-                config = config.replace(info_metrics=(*config.info_metrics, callbacks.METRICS))
-        algorithm = setup.resume_from(saved, config) if saved else setup.build(config)
-        # Checkpoints and exports name the environment itself, which can be found again.
-        algorithm.config = algorithm.config.replace(env=settings.env, wrappers=settings.wrappers)
+        hooks = self._translation.callbacks
+        if hooks and config.online:
+            config = config.replace(info_metrics=(*config.online.info_metrics, callbacks.METRICS))
+        wrap = functools.partial(callbacks.watched, cls=hooks) if hooks else None
+        algorithm = (
+            setup.resume_from(saved, config, wrap) if saved else setup.build(config, wrap=wrap)
+        )
         self._start = algorithm.stats.to_json()
         return algorithm
+
+    def _going_on(self, saved: checkpoint.Checkpoint) -> Config:
+        """The translation's wrappers and activation give way to those that the weights need."""
+        config, trained = self._settings, saved.config["model"]["activation"]
+        if trained != config.model.activation:
+            _log.warning("The checkpoint's weights were trained with %s, which stays.", trained)
+        if "wrappers" not in self.config.to_dict():
+            config = config.replace(wrappers=plain.with_types(saved.config.get("wrappers", ())))
+        return config.replace(model=config.model.replace(activation=trained))
 
     def __getattr__(self, name: str) -> Any:
         if "tfrl" not in vars(self):
@@ -131,7 +129,8 @@ class Algorithm:
         result = results.with_rllib_keys(
             flat, self._start, before, recent, trained, [*self.tfrl.team]
         )
-        interval = self._translation.evaluation and self._settings.evaluation_interval
+        online = self._settings.online
+        interval = self._translation.evaluation and online and online.evaluation_interval
         if interval and self.iteration % interval == 0:
             result["evaluation"] = scores = self.evaluate()["evaluation"]
             result |= {f"evaluation/{k}": x for k, x in scores.items() if isinstance(x, float)}
@@ -156,10 +155,12 @@ class Algorithm:
 
     def evaluate(self) -> dict[str, Any]:
         """Plays `evaluation_duration` episodes now, as `evaluation_config` says."""
-        settings = self._settings
-        env_config = settings.env_config | getattr(settings, "evaluation_env_config", {})
-        max_steps = getattr(settings, "evaluation_max_steps", 10_000)
-        options = {"explore": False, "max_steps": max_steps} | self._translation.evaluation
+        settings, online = self._settings.online or self._settings.offline, self._settings.online
+        assert settings
+        env_config = settings.env_config | (online.evaluation_env_config if online else {})
+        max_steps = online.evaluation_max_steps if online else 10_000
+        options: dict[str, Any] = {"explore": False, "max_steps": max_steps}
+        options |= self._translation.evaluation
         play = functools.partial(
             tfrl.evaluate, self.tfrl.policy, settings.evaluation_episodes, **options
         )
@@ -289,12 +290,11 @@ class Algorithm:
         # The new workers need the old ones' CPUs, so all is checked before those stop.
         saved = checkpoints.read(checkpoint_path)
         setup.require_same_algo(saved, self._settings)
-        # A checkpoint from 0.1.0 brings its own way of reading pictures, and so another network.
-        is_older = plain.from_plain(saved.config).model.image_encoder == "halving"
-        if not (is_older and any(self.tfrl.config.model.pictures_in(saved.task.obs))):
-            saved.task.require_match(self.tfrl.network.task, "the environment")
-            weights.require_fit(self.tfrl.learner.weights, saved.arrays("model"))
-            weights.require_fit(self.tfrl.learner.variables, saved.arrays("learner"))
+        new, own = continuing.resumed(self._going_on(saved), saved.config), self.tfrl
+        if (dict(new.model), new.wrappers) == (dict(own.config.model), own.config.wrappers):
+            saved.task.require_match(own.network.task, "the environment")
+            for group, named in ("model", own.learner.weights), ("learner", own.learner.variables):
+                weights.require_fit(named, migrations.with_ranges(saved.arrays(group), named))
         self.tfrl.stop()
         self.tfrl = self._build(saved)
 

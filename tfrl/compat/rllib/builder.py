@@ -138,6 +138,11 @@ class AlgorithmConfig:
         builder._given.update(_copied(dict(values)))
         return builder
 
+    @classmethod
+    def of(cls, given: Any) -> "AlgorithmConfig":
+        """A builder as it is, or one from a dict or None."""
+        return given if isinstance(given, AlgorithmConfig) else cls.from_dict(given or {})
+
     @staticmethod
     def overrides(**values: Any) -> dict[str, Any]:
         return values

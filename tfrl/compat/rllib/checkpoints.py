@@ -1,5 +1,6 @@
 """tfrl's checkpoints in RLlib's layout, with the RLlib config beside each."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from tfrl.base import files
 from tfrl.base.errors import CheckpointError
 from tfrl.compat.rllib import keys, lacking, unused_keys
 from tfrl.configs import plain, text
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, migrations
 
 CONFIG = "rllib_config.yaml"
 _NUMBERED = re.compile(r"checkpoint_([0-9]+)")
@@ -66,10 +67,10 @@ def read_config(directory: Path) -> dict[str, Any]:
             f"{directory} has no {CONFIG}. Use `tfrl.restore`, or build an algorithm and call its "
             "`restore`."
         )
-    values = text.read(source)
+    values = migrations.values(functools.partial(text.read, source))
     if not isinstance(values.get("config"), dict):
         raise CheckpointError(f"{source} is damaged: it has no `config`.")
-    return values["config"]
+    return migrations.without_retired(values["config"])
 
 
 def storable(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -6,7 +6,7 @@ A loss takes `obs`, `actions`, `t` and `attention_masks` [K], and `returns_to_go
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -18,8 +18,10 @@ from tfrl.compat.rllib.builder import AlgorithmConfig
 from tfrl.compat.rllib.sample_batch import SampleBatch
 from tfrl.compat.rllib.translate import translate
 from tfrl.configs.models import resolve_model
+from tfrl.configs.offline import DTSettings
 from tfrl.datasets.sampling import Windows
 from tfrl.envs.old_gym import convert_space
+from tfrl.models.ensemble import ACTOR, Ensemble
 from tfrl.ops import weights
 from tfrl.ops.compiling import Compiled
 from tfrl.ops.distributions import Categorical, Point
@@ -31,14 +33,18 @@ _log = logging.getLogger("tfrl")
 
 
 class DTPolicy:
-    _settings: Any  # tfrl's DTConfig.
+    _settings: DTSettings
 
     def __init__(
-        self, observation_space: Any, action_space: Any, config: Any, learner: Any = None
+        self,
+        observation_space: Any,
+        action_space: Any,
+        config: AlgorithmConfig | Mapping[str, Any],
+        learner: Any = None,
     ) -> None:
         """`config` is RLlib's. With an algorithm's `learner`, this acts with its network."""
         self.observation_space, self.action_space = observation_space, action_space
-        self.config = config.to_dict() if isinstance(config, AlgorithmConfig) else config
+        self.config = config if isinstance(config, Mapping) else config.to_dict()
         self._task = Task(convert_space(observation_space), convert_space(action_space))
         self._obs, self._action = self._task.obs.fields[0], self._task.action.fields[0]
         if self._obs.path or self._action.path:
@@ -47,7 +53,7 @@ class DTPolicy:
         self._is_own = learner is None
         if learner is None:
             translation = translate("dt", self.config)
-            self._settings = translation.config()
+            self._settings = cast(DTSettings, translation.config())
             for notice in translation.notices:
                 _log.warning(notice)
             if self._settings.horizon is None:
@@ -149,7 +155,7 @@ class DTPolicy:
 
     def _greedy(self, windows: Windows) -> tf.Tensor:
         learner, actions = self._learner, self.model.actions
-        raw = learner.forward(self.model, learner.prepare(windows, {})).policy.mode()
+        raw = learner.forward(learner.model, learner.prepare(windows, {})).policy.mode()
         return actions.to_tensors(actions.apply(raw[-1]))[0]
 
     def postprocess_trajectory(
@@ -176,7 +182,7 @@ class DTPolicy:
         seed = tf.constant(self._random.integers(2**31, dtype=np.int32))
         windows = tf.nest.map_structure(tf.constant, windows)
         batch = self._learner.prepare(windows, {"dropout_seed": seed})
-        terms = self._learner.loss(self._learner.forward(model, batch), batch)
+        terms = self._learner.loss(self._learner.forward(Ensemble({ACTOR: model}), batch), batch)
         return masked_mean(terms["loss"], batch.mask)
 
     def _windows(self, obs: Any, actions: Any, to_go: Any, t: Any) -> Windows:

@@ -13,6 +13,7 @@ from tfrl.compat.rllib.reading import GUIDE, Refusals
 from tfrl.compat.rllib.translate import KNOWN, find_algorithm
 from tfrl.configs import plain
 from tfrl.configs.models import MODELS
+from tfrl.configs.off_policy import replay_of
 from tfrl.envs.time_steps import EpisodeStats
 from tfrl.plans.stats import RunStats
 from tfrl.training.evaluator import scores
@@ -168,9 +169,8 @@ def _limit(name: str, limit: Any, values: Any) -> tuple[str, float]:
         raise ConfigError(f"`stop.{name}` is {limit!r}, but should be a number.")
     key, algo = results.flat_key(name), values and values["algo"]
     if key in results.TRAINED:
-        if algo in ("dqn", "apex", "sac"):  # The steps that must be sampled to earn so many.
-            config: Any = plain.from_plain(values)
-            limit = config.learning_starts + limit / config.training_intensity
+        if config := values and replay_of(plain.from_plain(values)):  # The steps that earn so many.
+            limit = config.learning_starts + float(limit) / config.training_intensity
         key = "timesteps_total"
     known = [*RunStats(1).result(0.0), *_OTHER_RESULTS]
     if key.startswith("evaluation/"):

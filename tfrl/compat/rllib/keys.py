@@ -248,7 +248,6 @@ _IMPLIED: dict[str, Any] = {
     "sample_async": False,
     "separate_critic": False,
     "critic_width": None,
-    "join_fragments": False,
     "lr_kl_target": None,
     "adaptive_horizon": False,
     "entropy_coeff": 0.0,

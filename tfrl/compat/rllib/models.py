@@ -10,8 +10,9 @@ from tfrl.base.errors import ConfigError, DataError, suggest
 from tfrl.compat.rllib.reading import GUIDE
 from tfrl.configs.models import parse_model
 
-# Apart from tfrl's registry, since RLlib's users may have called a model "lstm" or "dnc".
+# Apart from tfrl's registry, which holds only Keras layers.
 CUSTOM_MODELS: dict[str, type] = {}
+_DNC_SIZES = "num_cells", "cell_size", "num_read_heads", "units"
 
 
 class BuiltIn:
@@ -34,7 +35,7 @@ class BuiltIn:
         self.obs_space, self.action_space = obs_space, action_space
         self.num_outputs, self.model_config, self.name = num_outputs, model_config, name
         given = {**model_config.get("custom_model_config", {}), **arguments}
-        self.config: Any = parse_model(self.settings(given))
+        self.config = parse_model(self.settings(given))
 
     @classmethod
     def settings(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,8 +102,7 @@ class DNCMemory(BuiltIn):
 
     def get_initial_state(self) -> list[np.ndarray]:
         """Nine arrays of zeros: the controller's h and c, the reads, then `MEMORY_KEYS`."""
-        config = self.config
-        n, w, r, h = config.num_cells, config.cell_size, config.num_read_heads, config.units
+        n, w, r, h = map(dict(self.config).__getitem__, _DNC_SIZES)
         shapes = (1, h), (1, h), (r * w,), (n, w), (1, n, n), (1, n), (r, n), (1, n), (n,)
         return [np.zeros(shape, np.float32) for shape in shapes]
 
@@ -151,8 +151,7 @@ class ModelCatalog:
     def register_custom_model(model_name: str, model_class: type) -> None:
         """Names `GTrXLNet`, `DNCMemory`, or a core or an encoder of your own."""
         require_ported(model_class)
-        is_free = model_name not in registry.BUILT_IN_MODELS.keys() - registry.NEWER_MODELS
-        if is_free and not issubclass(model_class, BuiltIn):
+        if model_name != "mlp" and not issubclass(model_class, BuiltIn):
             registry.register_model(model_name, model_class)  # So that a checkpoint can name it.
         CUSTOM_MODELS[model_name] = model_class
 

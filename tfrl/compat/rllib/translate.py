@@ -12,6 +12,7 @@ from tfrl.compat.rllib.agents import translate_agents
 from tfrl.compat.rllib.envs import translate_env
 from tfrl.compat.rllib.reading import GUIDE, Keys, asks_nothing
 from tfrl.configs import plain
+from tfrl.configs.base import RETIRED, refuse_retired
 from tfrl.configs.common import Config
 from tfrl.envs import suites
 from tfrl.envs.making import find_env
@@ -67,7 +68,7 @@ def translate(algorithm: str, config: Mapping[str, Any], model: Any = None) -> T
         step(given, values)
     _remaining(given, values)
     values |= {name: x for name, x in defaults.implied(algo).items() if name not in values}
-    if algo in ("ppo", "a2c", "pg"):
+    if algo not in ("dt", "bc"):
         values.setdefault("agent_ids", False)  # `compute_single_action` is not told the agent.
     translation = Translation(values, given.notices(), hooks, num_gpus, explore, evaluation)
     if given.refusals:
@@ -86,6 +87,9 @@ def _remaining(given: Keys, values: Values) -> None:
             if name in values and values[name] != given.left[name]:
                 given.drop(name, "one of RLlib's keys sets it too")
             values.setdefault(name, given.take(name))
+        elif name in RETIRED:
+            with given.refusals.gathered():
+                refuse_retired(name)
         elif name in keys.SHARED:
             given.drop(name, f"{algo} has no use for them")
         elif _is_known(name):
@@ -253,8 +257,7 @@ def _batches(given: Keys, values: Values) -> None:
     is_cut = has_memory and 0 < columns * ours < batch
     if is_cut and values["algo"] in ("pg", "a2c", "ppo"):
         values["train_batch_size"] = math.ceil(batch / (columns * ours)) * columns * ours
-        # RLlib works out advantages over a long fragment, and only then cuts it into sequences.
-        given.left.setdefault("join_fragments", True)
+        # RLlib works out advantages over a long fragment of every environment, and then cuts it.
         values["stagger_envs"] = False
     if values["algo"] == "impala" and given.left.get("minibatch_size", "auto") != "auto":
         size = given.take_number("minibatch_size")

@@ -1,28 +1,19 @@
 """Settings that follow from the task, wherever the user gave none. The run stores each choice."""
 
-import json
 import math
-import textwrap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from tfrl.configs import plain, wrappers
 from tfrl.configs.common import Config, OnlineConfig
-from tfrl.configs.models import CustomConfig, GTrXLConfig, LRUConfig
+from tfrl.configs.models import MemoryConfig
 from tfrl.configs.off_policy import DQNSettings, QSettings, ReplaySettings, SACSettings
 from tfrl.configs.on_policy import PolicyGradientSettings, PPOSettings
-from tfrl.replay.buffer import can_stack
-from tfrl.specs.pictures import Picture
+from tfrl.specs.pictures import Picture, can_stack
+from tfrl.specs.roles import CENTRAL_KEY, Team
 from tfrl.specs.task import Task
 
-# All that is chosen here, or had another default in some release. A resumed run keeps its own.
-CHOSEN: tuple[str, ...] = "num_envs_per_worker", "train_batch_size", "num_epochs", "lr"
-CHOSEN += "training_intensity", "burn_in", "replay_capacity", "critic_hidden", "critic_warmup"
-CHOSEN += "prioritized_replay", "clip_rewards", "stacked_frames", "entropy_coeff"
-CHOSEN += "central_critic", "policies", "agent_ids", "self_play"
-CHOSEN += "gamma", "rollout_fragment_length", "minibatch_size"
-CHOSEN_IN_MODEL: tuple[str, ...] = "hidden", "head_hidden", "activation", "shortcut", "units"
-CHOSEN_IN_MODEL += "image_encoder", "channels_first", "memory", "use_episode_step"
+C = TypeVar("C", bound=Config)
 _BATCH = "rollout_fragment_length", "train_batch_size", "minibatch_size"
 _SHARES = "num_envs_per_worker", "train_batch_size", "minibatch_size"
 # Large updates while there is much to learn, and then small ones, so that what is learned stays.
@@ -47,11 +38,13 @@ def choose(
     if isinstance(config, ReplaySettings):
         chosen = _unset(config, _replay(config, task))
     chosen |= _unset(config, _rewards(config, task) | _pictures(config, task))
-    if isinstance(config, PPOSettings) and _is_memory_task(config, task):
+    # Pictures make long sequences costly, and control needs no more than the last few steps.
+    is_recall = not (task.continuous or any(config.model.pictures_in(task.obs)))
+    if isinstance(config, PPOSettings) and is_recall and (memory := config.model.memory_settings):
         chosen |= _unset(config, _horizon(applied(config, chosen)))
         # Otherwise the batch follows from the number of environments.
         is_plain = not (most_envs or config.num_workers or _is_given(config, "num_envs_per_worker"))
-        reach = _reach(config, task, episode_lengths)
+        reach = _reach(config, memory, task, episode_lengths)
         chosen |= _unset(config, {k: x for k, x in reach.items() if is_plain or k not in _SHARES})
     if isinstance(config, PPOSettings):
         chosen |= _updates(applied(config, chosen), most_envs, is_graph, chosen)
@@ -59,6 +52,22 @@ def choose(
         envs = min(applied(config, chosen).envs_per_sampler, most_envs)
         chosen |= _unset(config, {"num_envs_per_worker": envs})
     return chosen
+
+
+def for_team(config: OnlineConfig, team: Team) -> dict[str, Any]:
+    """These come before the others."""
+    is_central = any(CENTRAL_KEY in task.critic_spaces for task in team.values())
+    values: dict[str, Any] = {"hold_noise": False, "stagger_envs": False}
+    if not (_is_given(config, "stagger_envs") and config.staggers):
+        values["whole_rounds"] = True
+    if is_central:
+        values["separate_critic"] = True
+    if any(task.continuous for task in team.values()):
+        values["adaptive_horizon"] = False
+    if config.self_play:
+        values["entropy_coeff"] = 0.2  # Or both sides settle on a few lines of play.
+    values = _unset(config, {k: x for k, x in values.items() if k in type(config).model_fields})
+    return values | ({"central_critic": is_central} if config.central_critic is None else {})
 
 
 def _width(task: Task) -> int:
@@ -77,7 +86,7 @@ def behind_pictures(config: Config, task: Task) -> dict[str, Any]:
     """The encoder has most of the weights and of the cost, so little else is needed behind it."""
     model, found = config.model, _pictures_in(config, task)
     width = 256 if any(picture.is_frame for picture in found) else 128
-    if not found or isinstance(model, CustomConfig):
+    if not found or model.is_custom:
         return {}
     joins = len(task.obs.fields) > 1 and not model.has_memory  # A memory joins fields by itself.
     values = {"model.hidden": (width,) * joins, "model.activation": "relu"}
@@ -86,7 +95,7 @@ def behind_pictures(config: Config, task: Task) -> dict[str, Any]:
 
 def _pictures_in(config: Config, task: Task) -> list[Picture]:
     model = config.model
-    return [] if model.has_released_pictures else list(filter(None, model.pictures_in(task.obs)))
+    return [] if model.takes_plain_pictures else list(filter(None, model.pictures_in(task.obs)))
 
 
 def _pictures(config: OnlineConfig, task: Task) -> dict[str, Any]:
@@ -111,9 +120,9 @@ def _pictures(config: OnlineConfig, task: Task) -> dict[str, Any]:
 def _replay(config: ReplaySettings, task: Task) -> dict[str, Any]:
     width, model = min(2 * _width(task), 256), config.model
     values: dict[str, Any] = {}
-    if not isinstance(model, CustomConfig):
+    if not model.is_custom:
         values |= {"model.hidden": (width,) * len(model.hidden), "model.activation": "relu"}
-    if wrappers.ends_in_a_stack(config.wrappers) and getattr(config, "data", None) is None:
+    if wrappers.ends_in_a_stack(config.wrappers) and not config.logs:
         values["stacked_frames"] = can_stack(task.full)
     if isinstance(config, SACSettings):
         values |= {"critic_hidden": (width, width)}
@@ -133,8 +142,7 @@ def _replay(config: ReplaySettings, task: Task) -> dict[str, Any]:
     # Every row that attention reaches was stored by older weights, so all of them are refreshed.
     each = config.replay_capacity // (config.envs_per_sampler * config.num_samplers)
     spare = each - config.window_rows - 2 * config.rollout_fragment_length
-    reach = model.memory * model.num_layers if isinstance(model, GTrXLConfig) else 0
-    if (rows := min(reach, config.burn_in_rows + spare // 2)) > config.burn_in_rows:
+    if (rows := min(model.reach, config.burn_in_rows + spare // 2)) > config.burn_in_rows:
         values["burn_in"] = rows
     return values
 
@@ -142,12 +150,12 @@ def _replay(config: ReplaySettings, task: Task) -> dict[str, Any]:
 def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     width, model = _width(task), config.model
     values: dict[str, Any] = {}
-    if not isinstance(model, CustomConfig):  # That may take inputs of one width only.
+    if not model.is_custom:
         values["model.hidden"] = (width,) * len(model.hidden)
     if model.has_memory and task.continuous:
         values["model.head_hidden"] = (width,)
-        # The shortcut comes with the layers that read it. Every stored run gives those.
-        is_own = model.encoder or isinstance(model, CustomConfig)
+        # Whoever gives the layers after the memory gets exactly the network that they describe.
+        is_own = model.encoder or model.is_custom
         is_flat = all(len(f.shape) < 2 for f in task.full.obs.fields)
         if is_flat and not is_own and not _is_given(config, "model.head_hidden"):
             values |= {"model.head_hidden": (width, width), "model.shortcut": True}
@@ -161,13 +169,6 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     return values | {"separate_critic": False}
 
 
-def _is_memory_task(config: PPOSettings, task: Task) -> bool:
-    """Pictures make long sequences costly, and control needs no more than the last few steps."""
-    return config.model.has_memory and not (
-        task.continuous or any(config.model.pictures_in(task.obs))
-    )
-
-
 def _horizon(config: PPOSettings) -> dict[str, Any]:
     is_fixed = any(_is_given(config, key) for key in ("gamma", "lambda_", "adaptive_horizon"))
     if not config.adaptive_horizon and (is_fixed or config.separate_critic or config.learner):
@@ -176,31 +177,25 @@ def _horizon(config: PPOSettings) -> dict[str, Any]:
 
 
 def _reach(
-    config: PPOSettings, task: Task, episode_lengths: Callable[[], list[int]]
+    config: PPOSettings, model: MemoryConfig, task: Task, episode_lengths: Callable[[], list[int]]
 ) -> dict[str, Any]:
-    """Gradients and attention reach over an episode, as far as that is affordable."""
-    model, values = config.model, dict[str, Any]()
-    if is_lru := isinstance(model, LRUConfig):
-        values |= {"model.activation": "relu", "model.units": min(_width(task), 128)}
-        values["model.shortcut"] = not model.encoder
+    """Gradients and attention reach over an episode, as far as the core can afford."""
+    values = {f"model.{key}": value for key, value in model.for_recall(_width(task)).items()}
     is_cut = any(_is_given(config, key) for key in _BATCH)
-    has_window = isinstance(model, GTrXLConfig) and not _is_given(config, "model.memory")
+    has_window = model.window and not _is_given(config, f"model.{model.window}")
     if (is_cut and not has_window) or not (lengths := sorted(episode_lengths())):
         return values
     # Where random play fails early, as in balancing, the shorter episodes tell what it takes.
     span = 2 ** math.ceil(math.log2(lengths[len(lengths) // 4]))
     if span > 16 and has_window:
-        values["model.memory"] = min(span, 128)
-    if is_cut or not (span > 16 or is_lru):
+        values[f"model.{model.window}"] = min(span, 128)
+    if is_cut or span <= model.short_episode:
         return values
     if span > 16:
         least = _rewards(config, task).get("entropy_coeff", 0.0)
         values["entropy_coeff"] = ((0, 0.03), (1_500_000, least))
-        # Another input changes the weights' shapes, and 0.1.0's models pass theirs between tasks.
-        values["model.use_episode_step"] = is_lru and lengths[0] == lengths[-1]
-    # A loop over time is slow with few sequences, and attention reaches past its own.
-    longest = 128 if is_lru else 32 if isinstance(model, GTrXLConfig) else 64
-    values["rollout_fragment_length"] = length = min(max(span, 32), longest)
+        values["model.use_episode_step"] = model.gains_from_clock and lengths[0] == lengths[-1]
+    values["rollout_fragment_length"] = length = min(max(span, 32), model.longest_sequence)
     # A batch holds a whole episode of each environment, so a late reward reaches its action.
     rows = 4096 if span > 64 else 2048
     values |= {"num_envs_per_worker": rows // max(span, length), "train_batch_size": rows}
@@ -243,19 +238,7 @@ def _unset(config: Config, values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in given}
 
 
-def applied(config: Any, chosen: dict[str, Any]) -> Any:
+def applied(config: C, chosen: dict[str, Any]) -> C:
     layers = {key[6:]: value for key, value in chosen.items() if key.startswith("model.")}
     own = {key: value for key, value in chosen.items() if "." not in key}
     return config.replace(**own, model=config.model.replace(**layers))
-
-
-def summary(config: OnlineConfig, chosen: dict[str, Any]) -> str:
-    """What the run will do, and which of its settings were chosen for it."""
-    processes = max(config.num_workers, config.num_env_processes or 1)
-    text = (
-        f"Sampling from {config.num_samplers * config.envs_per_sampler} environment(s) in "
-        f"{processes} process(es), and learning from batches of {config.batch_rows:,} steps."
-    )
-    shown = [f"{key}={json.dumps(x, separators=(',', ':'))}" for key, x in chosen.items()]
-    listed = f"Chosen for this task (--set changes any): {', '.join(shown)}."
-    return "\n".join([text, *textwrap.wrap(listed if shown else "", 96)])

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfrl.base.errors import ConfigError
+from tfrl.models.ensemble import Ensemble
 from tfrl.ops.compiling import has_op, trace
-from tfrl.ops.weights import named_variables
 
 
 class Replicas:
@@ -28,10 +28,10 @@ class Replicas:
             )
         self._strategy = tf.distribute.MirroredStrategy([d.name for d in devices[: self._count]])
 
-    def mirror(self, network: Any, make_copy: Callable[[], Any]) -> None:
+    def mirror(self, model: Ensemble, make_copy: Callable[[], Ensemble]) -> None:
         with self._strategy.scope():
             self._copy = make_copy()
-        pairs = zip(*(named_variables(n).values() for n in (self._copy, network)), strict=True)
+        pairs = zip(self._copy.variables.values(), model.variables.values(), strict=True)
         self._pairs = [(copy.value, own.value) for copy, own in pairs]
 
     def gradient(self, gradient: Callable[..., Any], batch: Any) -> tuple[Any, Any, Any]:

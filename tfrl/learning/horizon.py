@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl.algos.batch import Batch, real_steps, successors, unroll
-from tfrl.models.network import Network
+from tfrl.base.schedules import value_at
+from tfrl.learning.batch import Batch, Scalars, real_steps, successors, unroll
+from tfrl.models.ensemble import Ensemble
 from tfrl.ops import losses, returns
 from tfrl.ops.compiling import Tensors
 from tfrl.specs.fragment import Fragment
@@ -33,14 +34,15 @@ def _rungs(gamma: float, lam: float) -> list[tuple[float, float]]:
 
 
 def with_advantages(
-    network: Network, fragment: Fragment, settings: Tensors, config: Any
+    model: Ensemble, fragment: Fragment, settings: Scalars, gamma: float, lam: float
 ) -> tuple[Batch, Tensors, Tensors]:
     """The T steps with their targets, metrics of those, and what `adapt` needs."""
-    outputs: Any = unroll(network, fragment)[0]
+    network = model.actor
+    outputs: Any = unroll(model, fragment)[0]
     mask, rewards = real_steps(fragment), fragment.learned_reward[1:]
-    rungs, width = _rungs(config.gamma, config.lambda_), fragment.width
+    rungs, width = _rungs(gamma, lam), fragment.width
     gammas, lams = np.repeat(np.array(rungs, "f4"), width, 0).T
-    units = tf.repeat([network.reward_scale(gamma) for gamma, _ in rungs], width)
+    units = tf.repeat([network.reward_scale(discount) for discount, _ in rungs], width)
     # The three go side by side through one loop, which compiles in a third of the time.
     values, after = tf.concat(outputs.values, 1), successors(fragment)
     after = tf.concat([tf.where(after < 0, -1, after + i * width) for i in range(3)], 0)
@@ -56,7 +58,7 @@ def with_advantages(
         ended,
         gamma=gammas,
         lam=lams,
-        successors=after if config.join_fragments else None,
+        successors=after,
     )
     targets = dict(zip(BANDS, tf.split(sums, 3, 1), strict=True))
     targets["reward"] = rewards / network.reward_scale(0.0)
@@ -103,6 +105,11 @@ def first_state() -> dict[str, float]:
     state = {"horizon/soon": 0.3, "horizon/late": 0.1}
     state |= {f"horizon/{band}_value": 1 / len(BANDS) for band in BANDS}
     return state | {f"signal/{band}": 0.0 for band in BANDS}
+
+
+def settings(state: dict[str, float], timesteps: int) -> dict[str, float]:
+    weights = {key: x for key, x in state.items() if key.startswith("horizon/")}
+    return weights | {"horizon/barrier": value_at(BARRIER, timesteps)}
 
 
 def adapt(state: dict[str, float], features: Any, scores: Any, bands: Any) -> None:

@@ -1,24 +1,34 @@
 """From a fragment to what a loss sees."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tfrl.models.ensemble import Ensemble
 from tfrl.models.heads import Outputs
 from tfrl.models.network import Network
 from tfrl.ops import returns
-from tfrl.ops.compiling import Tensors
 from tfrl.ops.losses import standardize
 from tfrl.specs.fragment import Fragment
+
+# Numbers that change between updates, such as `entropy_coeff`. A change makes a new mapping.
+Scalars = Mapping[str, Any]
 
 
 class Batch(NamedTuple):
     rows: Fragment
     mask: tf.Tensor  # [T, B]: 1 on real steps.
-    targets: Tensors  # Whatever was worked out once for the whole fragment, each [T, B].
-    settings: Tensors  # Scalars that change between updates, such as `entropy_coeff`.
+    targets: Mapping[str, tf.Tensor]  # Worked out once for the whole fragment, each [T, B].
+    settings: Scalars
+
+    def with_targets(self, **targets: tf.Tensor) -> "Batch":
+        return self._replace(targets={**self.targets, **targets})
+
+    def with_settings(self, **settings: Any) -> "Batch":
+        return self._replace(settings={**self.settings, **settings})
 
     def columns(self, which: tf.Tensor) -> "Batch":
         """The columns with these indices. -1 is padding, and is masked."""
@@ -43,11 +53,11 @@ class Batch(NamedTuple):
         return Batch(rows, flat(self.mask), targets, self.settings)
 
 
-def unroll(network: Network, rows: Fragment) -> tuple[Outputs, tf.Tensor]:
+def unroll(network: Network | Ensemble, rows: Fragment) -> tuple[Outputs, tf.Tensor]:
     return network.unroll(rows.obs, rows.reward, rows.is_first, rows.action, rows.state)
 
 
-def transitions(fragment: Fragment, settings: Tensors) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def transitions(fragment: Fragment, settings: Scalars) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """For each of the T steps: its scaled reward, whether it terminated, and whether it ended."""
     rewards = fragment.learned_reward[1:] / settings["reward_scale"]
     return rewards, fragment.terminated[1:], fragment.is_last[1:]
@@ -72,18 +82,17 @@ def successors(fragment: Fragment) -> tf.Tensor:
 def with_advantages(
     fragment: Fragment,
     values: tf.Tensor,
-    settings: Tensors,
+    settings: Scalars,
     *,
     gamma: float,
     lam: float,
-    join: bool,
+    after: tf.Tensor | None,
 ) -> Batch:
     """The T steps, with GAE's standardised advantages and value targets.
 
-    `values` is `[T + 1, B]`. With `join`, sums run on through an environment's later columns.
+    `values` is `[T + 1, B]`. Sums run on through the column that comes `after` each.
     """
     mask, (rewards, terminated, ended) = real_steps(fragment), transitions(fragment, settings)
-    after = successors(fragment) if join else None
     advantages, targets = returns.gae(
         rewards, values[:-1], values[1:], terminated, ended, gamma=gamma, lam=lam, successors=after
     )

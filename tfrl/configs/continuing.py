@@ -1,0 +1,79 @@
+"""What a config takes from a stored one, to resume its run or to start from its weights."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tfrl.configs import plain, sizes
+from tfrl.configs.base import Settings
+from tfrl.configs.common import Config
+from tfrl.configs.logs import DataSettings
+from tfrl.configs.models import resolve_model
+from tfrl.configs.off_policy import SACSettings
+from tfrl.configs.on_policy import PolicyGradientSettings
+
+_SENDING = {"tracking", "shared_keys"}  # Only the caller may ask for anything to leave the run.
+_NULL_MEANS_STORED = "seed", "horizon", "target_return"
+# A new environment or new data comes with its own.
+_COMPANIONS = {
+    "env": {"env_config", "evaluation_env_config", "wrappers", "info_metrics"},
+    "data": set(DataSettings.model_fields),
+}
+
+
+def resumed(config: Config, stored: Mapping[str, Any]) -> Config:
+    """`config` with the stored value of each setting that it leaves out."""
+    keys, now = stored.keys() - _SENDING, plain.to_plain(config)
+    for key in _COMPANIONS.keys() & config.model_fields_set:
+        if now[key] != stored.get(key):
+            keys -= _COMPANIONS[key]
+    nulls = {key: stored.get(key) for key in _NULL_MEANS_STORED if now.get(key, 0) is None}
+    config = _keeping(config, stored, keys, stored["model"].keys()).replace(**nulls)
+
+    now = plain.to_plain(config)
+    changed = {key for key in now.keys() & stored.keys() if now[key] != stored[key]}
+    if "lr" in changed and "lr_kl_target" in stored.keys() - changed:
+        config = config.replace(lr_kl_target=None)  # A learning rate that is given does not adapt.
+    is_adaptive = now.get("adaptive_horizon") and "adaptive_horizon" not in changed
+    if is_adaptive and changed & {"gamma", "lambda_"}:
+        message = "With a new `gamma` or `lambda_`, the run goes on without `adaptive_horizon`."
+        logging.getLogger("tfrl").warning(message)
+        config = config.replace(adaptive_horizon=False)
+    return config
+
+
+def started_from(config: Config, stored: Mapping[str, Any], is_team: bool) -> Config:
+    """`config` with what the stored weights need, unless it gives its own. It imports nothing."""
+    old, fields = plain.from_plain(stored), set(type(config).model_fields)
+    values: dict[str, Any] = {"hold_noise": False}  # A trained policy has its own way to the goal.
+    given = {key for key in config.model_fields_set if getattr(config, key) is not None}
+    if "model" not in given:
+        values["model"] = resolve_model(old.model, may_import=False)
+    if config.needs_returns and old.needs_returns:
+        values |= {key: stored[key] for key in sizes.DT_SIZES}
+    if isinstance(config, PolicyGradientSettings) and "critic_keys" not in given:
+        values["separate_critic"] = old.has_critic  # The value is carried over too.
+    if isinstance(config, SACSettings):  # An untrained critic would undo the policy.
+        values["critic_warmup"] = 0 if isinstance(old, SACSettings) else 2000
+    config = config.replace(**{key: values[key] for key in values.keys() & fields - given})
+
+    keys = {"ignore_keys", "wrappers"}
+    keys |= {"critic_keys", "critic_width", "critic_hidden"} if config.has_critic else set()
+    keys |= {"policies", "agent_ids", "central_critic"} if is_team else set()
+    layers = stored["model"].keys() - {"encoder", "encoder_kwargs", "kwargs"}
+    return _keeping(config, stored, keys, layers)
+
+
+def _keeping(
+    config: Config, stored: Mapping[str, Any], keys: Collection[str], layers: Collection[str]
+) -> Config:
+    """`config` with the stored values of `keys`, and of its model's `layers`, where it has none."""
+
+    def left_out(new: Settings, old: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+        open_keys = type(new).model_fields.keys() - new.model_fields_set
+        return {key: plain.with_types(old[key]) for key in open_keys if key in keys and key in old}
+
+    model = config.model
+    if model.is_custom or model.name == stored["model"]["name"]:
+        model = model.replace(**left_out(model, stored["model"], layers))
+    return config.replace(**{"model": model} | left_out(config, stored, keys))

@@ -1,0 +1,1 @@
+"""What the algorithms share. Maths only: no Ray, flags or files."""
