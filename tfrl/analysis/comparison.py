@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from tfrl.analysis import curves
 from tfrl.base.errors import ConfigError, suggest
@@ -19,7 +20,6 @@ from tfrl.training.final_score import MEAN as FINAL_SCORE
 from tfrl.training.run import stored_limits
 
 TRAINING_SCORE = "episode_reward_mean"
-_DRAWS = 20_000
 _log = logging.getLogger("tfrl")
 
 
@@ -152,19 +152,15 @@ def _group(name: str, runs: Sequence[curves.Run], metric: str, keys: Sequence[st
 
 
 def interval(scores: Sequence[float]) -> tuple[float, float]:
-    means = np.random.default_rng(0).choice(scores, (_DRAWS, len(scores))).mean(1)
-    low, high = np.percentile(means, [2.5, 97.5])
-    return float(low), float(high)
+    if len(set(scores)) == 1:
+        return scores[0], scores[0]
+    found = stats.bootstrap([scores], np.mean, method="percentile", rng=0).confidence_interval
+    return float(found.low), float(found.high)
 
 
 def differ(a: Sequence[float], b: Sequence[float]) -> bool:
     """Welch's test at 5%. With few seeds a bootstrap interval is too narrow to decide by."""
     if min(len(a), len(b)) < 2:
         return False
-    errors = [statistics.variance(x) / len(x) for x in (a, b)]
-    gap, error = abs(statistics.fmean(a) - statistics.fmean(b)), sum(errors)
-    if not error:
-        return gap > 0
-    freedom = 1 / sum((e / error) ** 2 / (len(x) - 1) for e, x in zip(errors, (a, b), strict=True))
-    chance = np.abs(np.random.default_rng(0).standard_t(freedom, _DRAWS))
-    return bool(gap / error**0.5 > np.percentile(chance, 95))
+    moments = [f(x) for x in (a, b) for f in (statistics.fmean, statistics.stdev, len)]
+    return bool(stats.ttest_ind_from_stats(*moments, equal_var=False).pvalue < 0.05)

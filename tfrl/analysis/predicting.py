@@ -4,14 +4,12 @@ Three small networks learn to predict the reward and the change of the observati
 step, from the last few too, and from the whole episode. They are scored on other episodes.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
-
-from tfrl.ops.compiling import Compiled, repeat
 
 RECENT = 4  # Steps.
 _WIDTH, _BATCH, _STEPS = 64, 128, 2000
@@ -42,7 +40,7 @@ def errors(episodes: Sequence[Steps]) -> Errors:
     is_held = blocks % _HELD_OUT == 1
     x = np.concatenate(inputs, 1).clip(-10, 10).astype("f4")
     kinds = np.repeat(np.arange(3), [part.shape[1] for part in inputs])
-    visible = (kinds <= np.arange(3)[:, None, None]).astype("f4")  # [3, 1, inputs]
+    visible = (kinds <= np.arange(3)[:, None]).astype("f4")  # [3, inputs]
     predicted = _fit(x[~is_held], targets[~is_held].astype("f4"), visible, x[is_held])
     missed = np.square(predicted - targets[is_held])
     # A few rare events, such as collisions, would otherwise decide.
@@ -66,34 +64,24 @@ def _rows(episode: Steps) -> tuple[np.ndarray, ...]:
 
 def _fit(x: np.ndarray, y: np.ndarray, visible: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """`[3, N, targets]` for `asked`. The three networks differ only in the inputs that they see."""
-    random, sizes = np.random.default_rng(0), [x.shape[1], _WIDTH, _WIDTH, y.shape[1]]
     # A small first layer, so that an input of no use stays unused.
-    scales = [0.3 * visible[0].sum() ** -0.5, _WIDTH**-0.5, 0.0]
-    shapes = [(3, a + 1, b) for a, b in itertools.pairwise(sizes)]  # With a row of biases.
-    starts = [s * random.normal(size=shape) for s, shape in zip(scales, shapes, strict=True)]
-    weights = [tf.Variable(start.astype("f4")) for start in starts]
-    squares = [tf.Variable(tf.zeros_like(weight)) for weight in weights]
-    order = tf.constant(random.integers(len(x), size=(_STEPS, _BATCH)))
-
-    def predict(rows: tf.Tensor) -> tf.Tensor:
-        rows = rows * visible
-        for weight in weights:
-            rows = tf.matmul(rows, weight[:, 1:]) + weight[:, :1]
-            rows = rows if weight is weights[-1] else tf.nn.relu(rows)
-        return rows
-
-    def step(i: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        with tf.GradientTape() as tape:
-            missed = predict(tf.gather(x, order[i])) - tf.gather(y, order[i])
-            loss = tf.reduce_mean(tf.square(missed))
-        count = tf.cast(i + 1, tf.float32)
-        rate = 6e-3 * (1 - count / _STEPS) * tf.sqrt(1 - 0.99**count)
-        for weight, square, slope in zip(
-            weights, squares, tape.gradient(loss, weights), strict=True
-        ):
-            square.assign(0.99 * square + 0.01 * slope * slope)  # RMSprop, with weight decay.
-            weight.assign_sub(rate * (slope / (tf.sqrt(square) + 1e-12) + 0.1 * weight))
-        return {"loss": loss}, loss
-
-    Compiled(lambda: repeat(step, _STEPS)[0])()
-    return predict(tf.constant(asked)).numpy()
+    scales, widths = [0.3 * visible[0].sum() ** -0.5, _WIDTH**-0.5, 0], [_WIDTH, _WIDTH, y.shape[1]]
+    layers = [
+        keras.layers.EinsumDense(
+            "nki,kio->nko",
+            (3, width),
+            "relu" if scale else None,
+            "ko",
+            keras.initializers.RandomNormal(stddev=scale, seed=seed),
+        )
+        for seed, (scale, width) in enumerate(zip(scales, widths, strict=True))
+    ]
+    model = keras.Sequential([keras.layers.Lambda(lambda rows: rows[:, None] * visible), *layers])
+    rate = keras.optimizers.schedules.PolynomialDecay(6e-3, _STEPS, 0.0)
+    optimizer = keras.optimizers.Adam(rate, 0.0, 0.99, 1e-12, weight_decay=0.1)  # So RMSprop.
+    model.compile(optimizer, "mse", steps_per_execution=_STEPS, jit_compile=True)
+    order = np.random.default_rng(0).integers(len(x), size=(_STEPS, _BATCH))
+    batches = tf.data.Dataset.from_tensor_slices(order)
+    batches = batches.map(lambda i: (tf.gather(x, i), tf.gather(y, i)[:, None]))
+    model.fit(batches, shuffle=False, verbose=0)
+    return model(asked).numpy().swapaxes(0, 1)
