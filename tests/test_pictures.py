@@ -23,6 +23,7 @@ from tfrl.specs import pictures
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.spaces import Layout
 from tfrl.specs.task import Task
+from tfrl.storage import migrations
 from tfrl.training import runtime
 from tfrl.training.setup import start_from
 
@@ -101,9 +102,9 @@ def test_no_narrow_tanh_follows_a_picture_and_a_stored_run_keeps_its_own_encoder
     model = resolve(config, task).config.model
     assert (model.hidden, model.units) == ((), 256)
 
-    stored = plain.to_plain(tfrl.PPOConfig())
+    stored = plain.to_plain(tfrl.PPOConfig()) | {"format_version": 1}
     del stored["model"]["image_encoder"], stored["model"]["channels_first"]
-    encoder = Encoder(task.obs, True, plain.from_plain(stored).model)
+    encoder = Encoder(task.obs, True, plain.from_plain(migrations.config(stored)).model)
     encoder([tf.zeros([1, 1, 4, 84, 84], tf.uint8)])
     shapes = {name: tuple(x.shape) for name, x in named_variables(encoder).items()}
     assert shapes["images/0/convolutions/0/kernel"] == (8, 8, 4, 16)
