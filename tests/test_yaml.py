@@ -95,3 +95,11 @@ def test_a_bad_file_is_refused_with_its_cause(content, message, tmp_path):
     (tmp_path / "c.yaml").write_text(content)
     with pytest.raises(tfrl.ConfigError, match=message):
         text.read(tmp_path / "c.yaml")
+
+
+def test_a_retired_setting_is_dropped_from_a_stored_config_and_refused_in_a_written_one():
+    old = {"format_version": 1, "join_fragments": False}
+    stored = plain.to_plain(tfrl.PPOConfig(lr=0.5)) | old
+    assert plain.from_plain(migrations.config(stored)).lr == 0.5
+    with pytest.raises(tfrl.ConfigError, match=r"`join_fragments` is no longer.*Remove it"):
+        plain.from_plain(migrations.config(old))

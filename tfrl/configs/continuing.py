@@ -64,6 +64,11 @@ def started_from(config: Config, stored: Mapping[str, Any], is_team: bool) -> Co
     return _keeping(config, stored, keys, layers)
 
 
+def keeps_own_temperature(config: Config) -> bool:
+    """Rather than that of the weights which it starts from."""
+    return isinstance(config, SACSettings) and config.initial_temperature is not None
+
+
 def _keeping(
     config: Config, stored: Mapping[str, Any], keys: Collection[str], layers: Collection[str]
 ) -> Config:

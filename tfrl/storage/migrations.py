@@ -34,13 +34,13 @@ def read_config(path: str | Path) -> dict[str, Any]:
 
 
 def config(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain settings. Those without a version are the user's own, and stay as they are."""
-    if stored.get("format_version") != 1:
+    """Plain settings. The user's own, which leave most of them out, stay as they are."""
+    if stored.get("format_version") != 1 or "metrics_window" not in stored:
         return dict(stored)
     found: dict[str, Any] = without_retired(stored) | {"format_version": text.FORMAT_VERSION}
     if cls := plain.CONFIGS.get(str(found.get("algo", "ppo")).lower()):
         found |= {k: x for k, x in _ABSENT.items() if k in cls.model_fields and k not in found}
-    # A stored model states every setting. A shorter one was put in its place by the user.
+    # The user may also have put a short model in the place of the stored one.
     if isinstance(model := found.get("model"), Mapping) and "encoder_kwargs" in model:
         absent = _ABSENT_IN_MEMORY if "use_prev_action" in model else {}
         found["model"] = {**absent, "image_encoder": "halving", **model}

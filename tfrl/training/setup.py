@@ -217,7 +217,7 @@ def start_from(path: str | Path, config: Config) -> "Algorithm":
         team_setup.require_same_team(saved, algorithm.team)
         saved.task.require_match(algorithm.network.task, "the environment")
         arrays = saved.arrays("model")
-        if dict(config).get("initial_temperature"):
+        if continuing.keeps_own_temperature(config):
             own = algorithm.get_weights()
             arrays |= {k: own[k] for k in arrays if k.endswith("/log_temperature")}
         with saved.fitting(plain.to_plain(config)):
