@@ -217,6 +217,84 @@ def test_text_stops_a_log_that_only_episode_length_divides(depots, role, write):
     assert role in proposed(path, columns=given, episode_length=2)
 
 
+ROWS = np.arange(20)
+GIVEN = {"obs": ["obs_0"], "action": "action", "reward": "reward"}
+BY_SITE = GIVEN | {"episode": "Site"}
+ENDS, CUTS = ROWS % 10 == 9, ROWS % 10 == 4
+
+
+def long_log(**columns):
+    return pd.DataFrame({"obs_0": ROWS + 0.5, "action": ROWS % 2, "reward": 1} | columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("cutoff", CUTS),
+        ("info_timeout", CUTS),
+        ("mask", ~(CUTS | ENDS)),
+        ("Truncated_flag", np.where(CUTS, "Y", "N")),
+    ],
+)
+@pytest.mark.parametrize("given", [{}, GIVEN])
+def test_a_time_limit_is_noticed_however_it_is_written(name, values, given):
+    log = long_log(terminated=ENDS, **{name: values})
+    data = Episodes.load(log, columns=proposed(log, columns=given))
+    assert (data.returns.tolist(), data.terminated.sum()) == ([5] * 4, 2)
+
+
+def test_a_time_limit_is_noticed_inside_an_info(tmp_path):
+    steps = long_log(terminated=ENDS, info=[{"TimeLimit.truncated": x} for x in CUTS.tolist()])
+    steps.to_json(tmp_path / "a", orient="records", lines=True)
+    assert proposed(tmp_path / "a") == {"truncated": "info.TimeLimit.truncated"}
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [
+        [f"{x + 1:02}/01/2024" for x in ROWS],
+        [f"Jan {x + 1}, 2024" for x in ROWS],
+        [f"{2000 + x}-01" for x in ROWS],
+        [f"2024-01-01 {x:02}:00:00 UTC" for x in ROWS],
+        1_700_000_000_000 + ROWS,
+        ROWS / 10,
+    ],
+)
+def test_a_clock_of_any_name_stops_only_a_log_that_is_newest_first(clock):
+    log = long_log(Site=ROWS // 10, Wann=clock)
+    back = Episodes.load(log[::-1], columns=proposed(log[::-1], columns=BY_SITE))
+    assert (back.observations == Episodes.load(log, columns=BY_SITE).observations).all()
+
+
+@pytest.mark.parametrize(
+    ("columns", "change"),
+    [
+        ({"Site": ROWS // 5 % 2, "Region": ROWS // 10}, {"episode": ["Site", "Region"]}),
+        ({"info_env_id": ROWS % 2}, {"episode": ["Site", "info_env_id"]}),
+        ({"T": np.sin(ROWS)}, {"ignore": ["T"]}),
+        ({"Terminal": ROWS // 10}, {"ignore": "Terminal"}),
+        ({"discount": ROWS != 9}, {"terminated": "not discount"}),
+        ({"obs_1": np.sin(ROWS)}, {"obs": ["obs_0", "obs_1"]}),
+    ],
+)
+def test_a_mapped_log_is_not_changed_by_a_column_that_it_leaves_out(columns, change):
+    log = long_log(**{"Site": ROWS // 10} | columns)
+    assert proposed(log, columns=BY_SITE) == BY_SITE | change
+
+
+def test_a_blank_row_is_a_gap_unless_every_episode_closes_with_one():
+    blank = np.where(ROWS == 9, np.nan, 1)
+    for marks in {"terminated": ENDS}, {"episode": ROWS // 5}, {}:
+        with pytest.raises(DataError, match="gaps: 1,"):
+            Episodes.load(long_log(action=blank, reward=blank, **marks))
+
+
+def test_distinct_dates_are_sorted_across_an_end():
+    log = long_log(t=pd.date_range("2024-01-01", periods=20), terminated=ENDS)
+    data = Episodes.load(log.iloc[[*range(8), 9, 8, *range(10, 20)]])
+    assert data.observations.ravel().tolist() == log.obs_0.tolist()
+
+
 def test_columns_that_change_nothing_are_listed_and_do_not_stop(write):
     idle = {"timestamp": DAYS, "site": "xxyyyy", "row_id": range(6), "notes": "abcabc"}
     idle |= {"price": [9] * 6, "prev_action": "001010", "is_over": "010001", "speed": NOISE}

@@ -275,6 +275,8 @@ def test_a_key_of_text_is_a_category_or_is_ignored(kind, path):
 
 
 def test_bytes_of_another_encoding_are_refused_only_where_they_matter(path):
+    path.write_bytes("obs,action,reward,Gr\xf6\xdfe\n1,0,1,3\n".encode("cp1252"))
+    assert Episodes.load(path).steps == 1
     text = "obs,action,reward,notes\n1,0,1,\n2,1,1,\u0441\u0431\u043e\u0439\n"
     path.write_bytes(text.encode("cp1251"))
     assert Episodes.load(path).rewards.tolist() == [1, 1]
@@ -329,8 +331,8 @@ def test_a_first_row_of_words_is_a_step(path):
         ("obs,action,reward\n$5,0,1\n$7,0,1\n", "line 2: obs is '.5', not a plain number"),
         ("obs,action,reward\n1,0,high\n", "line 2: reward is 'high', not a number"),
         ("obs,action,reward\nSun,0,1\nsun,0,1\n", "line 3: obs is 'sun', but is 'Sun' elsewhere"),
-        ("t,obs,action,reward\n01/02/2024,1,0,1\n", "line 2: t is '01/02/2024'.*time_format"),
-        ("t,obs,action,reward\n1/31/2024,1,0,1\n", 'add `time_format: "%m/%d/%Y"` to'),
+        ("t,obs,action,reward\n01/02/2024,1,0,1\n", "line 2: t .* %d/%m/%Y or %m/%d/%Y"),
+        ("t,obs,action,reward\n1/31/2024,1,0,1\n", 'time_format: "%m/%d/%Y"'),
         (CSV + "Total,1,1,6,1258.25,,\n", "row of totals"),
         (CSV.replace("episode", "reward"), "two columns called 'reward'"),
         (CSV[:-14], "line 7 has 5 cells"),

@@ -39,6 +39,10 @@ def assemble(table: Table, length: int | None, source: str) -> Assembled:
     rows, ends = order.rows, order.ends
     lasts, lengths = at(rows, ends - 1), np.diff(ends, prepend=0)
     is_closed = (log.flags[lasts] & Flag.CLOSING > 0) & (lengths > 1)
+    # Blank rows close episodes only in a log that closes every finished one. Otherwise, gaps.
+    is_flagged = (log.flags[lasts] | log.flags[at(rows, ends - 1 - is_closed)]) & Flag.ENDED > 0
+    is_due = is_flagged if is_flagged.any() else (ends < size) | (is_closed.sum() < 2)
+    is_closed &= is_closed[is_due].all()
     log.flags[lasts[is_closed]] &= ~np.uint8(Flag.GAP)
     keep = _whole_episodes(table, log, order, gaps)
     terminated = _terminations(table, order, lengths - is_closed, length, source)
@@ -131,11 +135,20 @@ def _log(table: Table, found: Any, gaps: dict[str, Any], no_action: np.ndarray) 
 
 
 def _doubt_unused(table: Table, found: Any, order: Order, source: str) -> None:
-    likely: dict[str, list[str]] = {}
+    roles, clock = table.sources.keys(), table.sources.get("time")
+    if clock and "obs" in table.given and "time" not in table.given and order.is_sorted:
+        rises = np.diff(found["time"][order.rows])
+        if table.kinds[clock] == "number" and np.mean(rises == np.median(rises)) <= 0.5:
+            reason = (
+                f"{source}: {clock!r} would reorder the rows. If it is a clock, give it as `time`."
+            )
+            ignore = mapping.with_more(table.given.get("ignore"), [clock])
+            raise DoubtError([reason], table.given | {"ignore": ignore})
+    likely: dict[Any, list[str]] = {}
     for name in (name for name in table.kinds if ("unused", name) in found):
-        column = unused.Column(name, str(table.kinds[name]), found["unused", name][order.rows])
-        if role := unused.likely_role(column, order, table.sources.keys(), table.given):
-            likely.setdefault(role, []).append(name)
+        column = name, str(table.kinds[name]), found["unused", name][order.rows]
+        role, name = unused.likely_role(*column, order, roles, table.given)
+        likely.setdefault(role, []).append(name)
     for role in (role for role in unused.LOOKS if role in likely):
         if role == "obs":  # A constant is harmless, but belongs with the other inputs.
             likely[role] = [
@@ -146,7 +159,7 @@ def _doubt_unused(table: Table, found: Any, order: Order, source: str) -> None:
         reason = f"{source}: {str(names)[1:-1]} would not be used, but may be {unused.LOOKS[role]}."
         changes = {role: names[0] if both == names[:1] else both}
         is_vague = role == "terminated" and re.search("done|finish|end", names[0].lower())
-        if is_vague and not table.sources.keys() & FLAG_OF:  # It may be true at a time limit too.
+        if is_vague and not roles & {"episode", *FLAG_OF}:  # It may be true at a time limit too.
             changes["truncated"] = names[0]
         raise DoubtError([reason], table.given | changes)
 
@@ -158,7 +171,7 @@ def _terminations(
     done = order.flags & Flag.DONE > 0
     longest = lengths[done].max(initial=0)
     count, before = (np.count_nonzero(lengths[done] == n) for n in (longest, longest - 1))
-    piles_up = count > max(2, 2 * int(before)) or count > max(1, int(done.sum()) / 2)
+    piles_up = count > max(1, min(2 * int(before), int(done.sum()) // 2))
     if not limit and longest > 1 and piles_up:
         limit, name = longest, listed(table.sources["done"])[0]
         fact = f"{source}: {name!r} ends {count} of {done.sum()} episodes after {limit} steps"

@@ -29,23 +29,24 @@ _USUAL = {  # Where a file has several, the first wins. Flags add up.
     "action_logp": "action_logp infos_action_log_probs",
 }
 _ROLE = {name: role for role, names in _USUAL.items() for name in names.split()}
+VAGUE = "terminal", "timeout"  # Where the inputs are listed, these may be ones that were left out.
 _PART = re.compile(rf"({'|'.join(_USUAL['obs'].split() + _USUAL['action'].split())})(_.+|\d+)?")
-_ABOUT_ACTION = re.compile(r".*_(time|timestamp|ms|latency|duration|id|name|source)")
+_TIMING = re.compile(r"(?i)act.*_(time|timestamp|ms|latency)")
 _MASK = re.compile(r"(act|actions?)_?masks?(\d+|_.*)?")
-_BY_PRODUCT = re.compile(  # What loggers write beside the steps.
+_DERIVED = re.compile(  # From the steps, or by RLlib's learner.
     r"next_(obs|observation|state)s?(\d+|_.*)?|new_obs|prev_(action|reward)s?|state_(in|out)_\d+"
-    r"|action_(dist_inputs|prob|logp|log_prob)s?(_\d+)?|(infos?|metadata)(_(?!.*truncat).*)?"
-    r"|(?!obs|state)(.*_)?(note|comment|remark)s?|version|seed|index|unnamed_\d+|episode_returns?"
-    r"|weights(_seq_no)?|advantages|value_targets|values_bootstrapped|vf_preds|q_values|unroll_id"
+    r"|action_(dist_inputs|prob|logp|log_prob)s?(_\d+)?|episode_returns?|unroll_id|advantages"
+    r"|value_targets|values_bootstrapped|vf_preds|q_values|weights_seq_no"
 )
+NO_INPUT = re.compile(r"(infos?|metadata)(_.*)?|(.*_)?(note|comment|remark)s?|version|unnamed_\d+")
 _LOOKS = {  # Names that hint at a role. They only ever lead to a question.
     "start": r"(is_?|episode_?)?(first|start|reset|new)(_?(step|episode))?",
-    "truncated": r".*(trunc|time_?d?_?out|time_?limit).*|(is_?)?last(_?step)?",
+    "truncated": r".*(trunc|time_?d?_?out|time_?limit).*|(is_?)?last(_?step)?|step_type",
     "terminated": r"(.*_|is)?(done|termin|finish|game_?over).*"
     r"|(is_?|episode_?)?(end(ed|_.*)?|over)",
     "action_prob": r"(.*_)?(propensity.*|pscore)|((action|behaviou?r|logging)_)?prob(ability)?",
-    "time": r"(.*_)?(date|datetime|timestamp)(_.*)?|.*_at|(time|ts|tick|clock|.*step)(_\w?s)?",
-    "episode": r"(.*_)?(id|idx|index|env|agent|worker|player|site|store|user|customer|patient"
+    "time": r"(.*_)?(date|datetime|timestamp)(_.*)?|.*_at|(t|time|ts|tick|clock|.*step)(_\w?s)?",
+    "episode": r"(.*_)?(id|idx|index|seed|env|agent|worker|player|site|store|user|customer|patient"
     r"|subject|device|machine|robot|vehicle|run|trial|session|trip|game|stream|traj|trajectory"
     r"|rollout|episode)(_?(name|no|num|number))?",
 }
@@ -87,6 +88,10 @@ class Parts(list[str]):
     """Numbered columns, which make a vector that needs no names."""
 
 
+class Not(str):
+    """A flag's column that is false where the flag is set."""
+
+
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=ID|Id)", "_", name).lower()).strip("_")
 
@@ -118,8 +123,9 @@ def resolve(titles: Iterable[str], columns: dict[str, Any], place: str) -> Roles
     names = list(titles)
     sources = {key: _find(columns[key], key, names, place) for key in ROLES if key in columns}
     free = _without(names, sources)
+    vague = VAGUE if "obs" in columns else ()
     for role in [role for role in _USUAL if role not in (*sources, "obs", "action")]:
-        by_name = [name for name in free if _ROLE.get(plain(name)) == role]
+        by_name = [name for name in free if _ROLE.get(x := plain(name)) == role and x not in vague]
         by_name.sort(key=lambda name: _USUAL[role].split().index(plain(name)))
         if by_name and not (role == "action_logp" and "action_prob" in sources):
             sources[role] = by_name if role in (*FLAGS, "done") else by_name[0]
@@ -128,15 +134,23 @@ def resolve(titles: Iterable[str], columns: dict[str, Any], place: str) -> Roles
         sources["done"] = sources.pop("terminated")  # It is true at a time limit too.
         sources = {role: x for role, x in sources.items() if role != "truncated" or ends != cuts}
 
-    free = [name for name in _without(free, sources) if not _BY_PRODUCT.fullmatch(plain(name))]
+    free = [name for name in _without(free, sources) if not _DERIVED.fullmatch(plain(name))]
     masks = [name for name in free if _MASK.fullmatch(plain(name))]
-    for role in [role for role in ("obs", "action") if role not in sources]:
-        matches = ((name, _PART.fullmatch(plain(name))) for name in _without(free, masks))
-        if parts := {name: match for name, match in matches if match and _ROLE[match[1]] == role}:
+    for role in "obs", "action":
+        own = listed(sources.get(role))
+        matches = ((x, _PART.fullmatch(plain(x))) for x in own + _without(free, masks))
+        parts = {name: match for name, match in matches if match and _ROLE[match[1]] == role}
+        left = [x for x in _without(list(parts), own) if parts[x][2] and not _TIMING.fullmatch(x)]
+        if parts and not own:
             sources[role] = _assemble(role, parts, columns, place)
+        elif left and parts.keys() & own:
+            reason = f"{place}: {str(left)[1:-1]} would not be used, but may be part of the {role}."
+            raise DoubtError([reason], columns | {role: with_more(columns[role], left)})
     if missing := [role for role in ("obs", "action", "reward") if role not in sources]:
         looks = {name: looks_like(name) for name in _without(free, sources)}
-        inputs = [name for name, look in looks.items() if not look]
+        inputs = [
+            name for name, look in looks.items() if not (look or NO_INPUT.fullmatch(plain(name)))
+        ]
         proposal = {role: inputs if role == "obs" and inputs else "COLUMN" for role in missing}
         if missing != ["obs"]:  # Then no trial can show which of the others matter.
             proposal |= {x: name for name, x in reversed(looks.items()) if x and x not in sources}
@@ -170,6 +184,8 @@ def _find(given: Any, key: str, names: list[str], place: str) -> Any:
     """A role's columns as the file spells them."""
     if isinstance(given, dict):
         return {part: _find(x, key, names, place) for part, x in given.items()}
+    if key in FLAGS and str(given).startswith("not ") and match_key(given, names) not in names:
+        return Not(_find(given[4:], key, names, place))
     if isinstance(given, list):
         globs = [(x not in names and "*" in x and fnmatch.filter(names, x)) or [x] for x in given]
         return [_find(name, key, names, place) for glob in globs for name in glob]
@@ -212,17 +228,14 @@ def _assemble(role: str, parts: dict[str, re.Match], columns: dict[str, Any], pl
             tree[key] = Parts(names)
     twins = {re.sub(r"_next(?![a-z])", "", plain(x)): x for x in parts if "_next" in plain(x)}
     now = [name for name in parts if name not in twins.values()]
-    acts = [name for name in parts if not _ABOUT_ACTION.fullmatch(plain(name))] or list(parts)
     is_one = len({match[1] for match in parts.values()}) == 1 and ("" not in tree or len(tree) == 1)
     proposal: dict[str, Any] = {role: list(parts)}
     if role == "obs" and twins.keys() == set(map(plain, now)):
         proposal = {role: now, "next_obs": [twins[plain(name)] for name in now]}
-    elif role == "action" and (about := _without(list(parts), acts)):
-        proposal = {
-            role: acts if acts[1:] else acts[0],
-            "ignore": listed(columns.get("ignore")) + about,
-        }
     elif is_one and len(tree) == len(groups):
         return tree.get("", tree)
+    elif timings := [name for name in parts if _TIMING.fullmatch(name)]:
+        acts, ignore = _without(list(parts), timings), listed(columns.get("ignore")) + timings
+        proposal = {role: acts[0] if len(acts) == 1 else acts, "ignore": ignore}
     reason = f"{place}: it is not clear how {str(list(parts))[:2000]} make up the {role}."
     raise DoubtError([reason], columns | proposal)

@@ -44,6 +44,7 @@ class Order(NamedTuple):
     ends: np.ndarray  # [episodes], in that order.
     flags: np.ndarray  # [episodes], of all rows. TRUNCATED is added where an end is implied.
     skips: np.ndarray  # Rows of the log that come after a missing step.
+    is_sorted: bool  # By time.
     fault: str  # Why the rows cannot be trusted, if so.
     warnings: list[str]
 
@@ -65,9 +66,9 @@ def arrange(log: Log, length: int | None, has_flag_columns: bool) -> Order:
     breaks = flags[:-1] & (Flag.ENDED | Flag.CUT) > 0
     is_early = breaks & same & closing[1:] & ~starts  # The flag is on the row before a closing one.
     breaks = (breaks & ~is_early) | np.r_[False, is_early][:-1] | ~same | starts
-    if not (log.ids or has_ends or length):
-        breaks |= closing[:-1]
     warnings = (_break_at_files if log.time is None else _break_by_time)(log, rows, breaks, same)
+    if not (log.ids or has_ends or length or breaks.any()):
+        breaks |= closing[:-1]
     # Whether an episode that has no flag is finished all the same.
     is_marked = (log.ids and not has_flag_columns) or (flags & Flag.START).any() or breaks.any()
     cuts = np.zeros(0, int)
@@ -93,7 +94,7 @@ def arrange(log: Log, length: int | None, has_flag_columns: bool) -> Order:
     ends = np.cumsum(lengths)
     if (np.diff(order) != 1).any():
         rows = rows[np.repeat(firsts[order] - ends + lengths, lengths) + np.arange(len(flags))]
-    return Order(rows, ends, own, skips, fault, warnings)
+    return Order(rows, ends, own, skips, rank is not None, fault, warnings)
 
 
 def _sort(log: Log, ids: np.ndarray) -> tuple[Any, Any]:
@@ -102,10 +103,11 @@ def _sort(log: Log, ids: np.ndarray) -> tuple[Any, Any]:
     if log.time is None:
         return rows, None
     t, flags, same = log.time[rows], log.flags[rows], ~_changes(ids[rows])
-    # A clock may start again after an end, unless that is the first row of a log read backwards.
-    is_end = (flags[:-1] & Flag.ENDED > 0) & np.r_[False, same][:-1]
-    falls = same & ~is_end & (flags[1:] & Flag.START == 0) & (t[1:] < t[:-1])
-    if falls.sum() <= (0 if log.ids else len(t) / 4):
+    falls = same & (t[1:] < t[:-1])
+    if falls.any() and not log.has_dates and (t % 1).any():  # Seconds may start again at an end.
+        is_end = (flags[:-1] & Flag.ENDED > 0) & np.r_[False, same][:-1]
+        falls &= ~is_end & (flags[1:] & Flag.START == 0) & bool(log.ids or falls.mean() > 0.5)
+    if not falls.any():
         return rows, None
     names = log.ids.names if log.ids else [""]
     rank = np.argsort(sorted(range(len(names)), key=lambda i: natural_key(names[i])))[ids]

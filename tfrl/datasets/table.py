@@ -119,7 +119,7 @@ class Table:
         for name in (name for name in chunk.roles.watched if self.kinds.get(name, True)):
             with contextlib.suppress(DataError):  # Then it is no column of steps.
                 kind, values = unused.as_numbers(self._parser, get(name), name)
-                matters = len(values) == size and unused.may_matter(name, kind, values, self.given)
+                matters = len(values) == size and unused.may_matter(name, values, self.given)
                 if self.kinds.setdefault(name, kind if matters else None) and len(values) == size:
                     found["unused", name] = _exact(values)  # type: ignore[index]
         for role, tree in found.items():
@@ -156,7 +156,9 @@ class Table:
         if role == "episode":
             return tuple(parser.ids(get(name), name) for name in names)
         if role == "time":
-            self.kinds[source], time = parser.time(get(source), source)
+            self.kinds[source], time = parser.time(
+                get(source), source, self.given.get("time_format")
+            )
             return _exact(time)
         if role in FLAG_OF:
             return np.fmax.reduce([parser.flag(get(name), name) for name in names])

@@ -1,11 +1,12 @@
 """A column's values as arrays: numbers, categories, ids or times. A missing number is NaN."""
 
 import contextlib
+import dataclasses
 import datetime
 import re
 import reprlib
 import unicodedata
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,7 +22,8 @@ _BLANK = {"", "nan", "<na>", "n/a", "#n/a", "nat"}  # Among text, "none" may be 
 # Numbers whose decimal mark can only be a comma: 0,125 and 12,5 and 1.234,567, but not 1,234.
 DECIMAL_COMMA = r"[^\w(\[]*((0|\d{4,}|\d+[. ][\d. ]+),\d+|\d*,(\d{1,2}|\d{4,}|\d+[eE].\d*))\s*"
 _AMOUNT = re.compile(r"\W*\d[\d.,' ]*\W*( \w+)?|\S{0,3} ?\d+[.,]\d+\S{0,5}")  # $5, (2), 1.5kg
-_DAYS = "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y"  # Only ever proposed.
+_DAYS = "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%b %d, %Y"
+DATES = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")]  # Only proposed.
 _NESTED = list, tuple, np.ndarray, Mapping
 _LIST_THEM = "list the column's values under `categories` in `columns`"
 
@@ -30,7 +32,7 @@ class Parser:
     """Reads the columns of one data set, and remembers which are text and which are numbers."""
 
     def __init__(self, columns: dict[str, Any]) -> None:
-        self._text, self._format = list(columns.get("categories", ())), columns.get("time_format")
+        self._given, self._text = columns, list(columns.get("categories", ()))
         self._numbers = set[str]()
         self.where: Where = str
 
@@ -171,13 +173,19 @@ class Parser:
         return column.reshape(-1)
 
     def flag(self, values: Any, label: str) -> np.ndarray:
+        has_rows = isinstance(values, Iterable) and not isinstance(values, Mapping)
+        if has_rows and isinstance(next(iter(values), 0), str | bytes):
+            values = as_text(values, label)
+        if isinstance(values, Text):
+            names = [{"y": "yes", "n": "no"}.get(x.strip().lower(), x) for x in values.names]
+            values = dataclasses.replace(values, names=names)
         column = self.number(values, label)
         for row in np.flatnonzero((column != 0) & (column != 1) & (column == column))[:1]:
             problem = "but must be true, false, 1 or 0. If it is no flag, put it under `ignore`"
             self._refuse(row, label, f"is {column[row]:g}, {problem} in `columns`")
-        return narrow(column)
+        return narrow(1 - column if isinstance(label, mapping.Not) else column)
 
-    def time(self, values: Any, label: str) -> tuple[str, np.ndarray]:
+    def time(self, values: Any, label: str, form: str | None) -> tuple[str, np.ndarray]:
         """Whether it holds a "number" or a "date", and the values, with dates in microseconds."""
         if not isinstance(values, Text):
             if (array := np.asarray(values)).dtype.kind in "mM":
@@ -192,13 +200,16 @@ class Parser:
         times = np.full(len(cells), np.nan)
         for index in np.flatnonzero(cells).tolist():
             try:
-                times[index] = _microseconds(cells[index], self._format)
+                times[index] = _microseconds(cells[index], form)
             except ValueError:
-                fits = [x for x in _DAYS if _all_parse(cells, x)] or ["%d/%m/%Y %H:%M"]
-                ways = " or ".join(f'`time_format: "{form}"`' for form in fits)
-                problem = f"not a number or a date like {self._format or '2024-01-31 18:30'}"
+                if not form and (fits := [x for x in DATES if _all_parse(cells, x)]):
+                    reason = f"{self.where(0)}: {label} has dates like {' or '.join(fits)}."
+                    raise mapping.DoubtError(
+                        [reason], self._given | {"time_format": fits[0]}
+                    ) from None
+                like = f"not a number or a date like {form or '2024-01-31 18:30'}"
                 self._refuse_cell(
-                    values, index, f"{problem}. Correct it, or add {ways} to `columns`"
+                    values, index, f"{like}. Correct it, or give `time_format` in `columns`"
                 )
         return "date", times[values.array]
 
@@ -232,7 +243,8 @@ def _all_parse(cells: list[str], form: str) -> bool:
 
 def _microseconds(cell: str, form: str | None) -> int:
     kind = datetime.datetime
-    found = kind.strptime(cell, form) if form else kind.fromisoformat(cell.replace("/", "-"))
+    iso = cell.replace("/", "-").replace(" UTC", "Z") + "-01" * (len(cell) == 7)
+    found = kind.strptime(cell, form) if form else kind.fromisoformat(iso)
     return round(found.replace(tzinfo=found.tzinfo or datetime.UTC).timestamp() * 1e6)
 
 

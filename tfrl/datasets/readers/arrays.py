@@ -24,8 +24,9 @@ _CHUNK_BYTES = 1 << 19
 
 
 def read_frame(frame: Any, table: Table) -> None:
-    if any(getattr(getattr(frame, "index", None), "names", ())):
-        frame = frame.reset_index(drop=set(frame.index.names) <= set(frame.columns))
+    index = getattr(frame, "index", None)
+    if index is not None and (any(index.names) or index.dtype.kind == "M"):
+        frame = frame.reset_index(drop=set(index.names) <= set(frame.columns))
     by_name = {str(name): name for name in frame.columns}
     roles = mapping.resolve(map(str, frame.columns), table.given, "the data frame")
     table.add(Chunk(roles, lambda name: frame[by_name[name]], rows_from("the data frame", 0)))

@@ -22,7 +22,7 @@ _log = logging.getLogger("tfrl")
 _HEADER_WITHIN = 50  # Lines: titles and notes may come first.
 _BLOCK = 1 << 20  # Characters parsed at a time.
 _NO_ROW = re.compile(r"[\s,;|\"]*|```\w*")
-_TOTALS = re.compile(r"(?i)\W*(grand )?(total|sum)s?\W")
+_TOTALS = re.compile(r"(?i)\W*(grand )?(total|sum)s?[\s\":]*[,;\t|]")
 
 
 def read(name: str, file: IO[str], columns: dict[str, Any]) -> Iterator[Chunk]:
@@ -40,6 +40,7 @@ def read(name: str, file: IO[str], columns: dict[str, Any]) -> Iterator[Chunk]:
         _log.warning(f"{name}, line {at + 2} has no numbers: taken for units.")
         at += 1
     wanted = {str(header.index(x)): x for x in [*mapping.listed(roles.sources), *roles.watched]}
+    keys = {title: key for key, title in wanted.items()}
     numeric = set(mapping.listed(roles.sources)) - set(roles.as_text)
     mark, line = "", at + 2  # The decimal mark, once it is known.
     for text in _blocks(name, "".join(head[at + 1 :]), file):
@@ -49,10 +50,10 @@ def read(name: str, file: IO[str], columns: dict[str, Any]) -> Iterator[Chunk]:
             text = re.sub(f"(?m)(^|{re.escape(delimiter)}) +", r"\1", text)
         parse = functools.partial(_parse, name, text, line, delimiter, width, wanted, roles.as_text)
         table, lines, line = parse(mark)
-        if not mark and (mark := _decimal_mark([table[x] for x in numeric])) == ",":
+        if not mark and (mark := _decimal_mark([table[keys[x]] for x in numeric])) == ",":
             table, lines, line = parse(mark)
         if len(table):
-            get = functools.partial(_column, table, mark)
+            get = functools.partial(_column, table, keys, mark)
             yield Chunk(roles, get, lines_at(name, lines))
 
 
@@ -118,7 +119,7 @@ def _parse(
             include_columns=list(wanted),
         ),
         pa.system_memory_pool(),
-    ).rename_columns(list(wanted.values()))
+    )
     for row in (row for row in odd if not _NO_ROW.fullmatch(row.text)):
         raise DataError(
             f"{name}, line {line + row.number - 1} has {row.actual_columns} cells, but the "
@@ -141,6 +142,6 @@ def _decimal_mark(columns: list[Any]) -> str:
     return "." * any(column.type == pa.float64() for column in columns)
 
 
-def _column(table: Any, mark: str, title: str) -> Any:
-    found = arrow.values_of(table[title].combine_chunks(), title, mark)
+def _column(table: Any, keys: dict[str, str], mark: str, title: str) -> Any:
+    found = arrow.values_of(table[keys[title]].combine_chunks(), title, mark)
     return values.narrow(found) if isinstance(found, np.ndarray) else found

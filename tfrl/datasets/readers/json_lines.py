@@ -82,4 +82,6 @@ def _records(name: str, file: IO[str]) -> Iterator[tuple[int, Any]]:
                 (record,) = record["policy_batches"].values()
             if not isinstance(record, dict):
                 raise DataError(f"{name}, line {number} must be a JSON object of columns.")
+            for key in [key for key in ("info", "infos") if isinstance(record.get(key), dict)]:
+                record |= {f"{key}.{part}": value for part, value in record.pop(key).items()}
             yield number, record
