@@ -27,8 +27,10 @@ from gymnasium import spaces
 from tfrl.datasets.episodes import Episodes
 from tfrl.datasets.readers import minari_sets
 
-FORMATS = ["npz", "hdf5", "parquet", "json", "csv", "minari"]
+FORMATS = ["npz", "hdf5", "parquet", "json", "csv", "csv-sites", "minari"]
 LENGTH = 1000  # Of an episode.
+SITES = {"obs": ["A", "B", "C", "D"], "action": "Order", "reward": "Margin"}
+SITES |= {"episode": "Site", "time": "Date"}
 
 
 def write(kind: str, path: Path, steps: int) -> None:
@@ -55,6 +57,11 @@ def write(kind: str, path: Path, steps: int) -> None:
     elif kind == "csv":
         columns = {f"obs_{i}": column for i, column in enumerate(data.pop("obs").T)}
         pyarrow.csv.write_csv(pa.table(columns | data), path)
+    elif kind == "csv-sites":  # Named columns, with every site's row for a day before the next day.
+        day, site = np.divmod(np.arange(steps), steps // LENGTH)
+        columns = dict(zip(SITES["obs"], data["obs"].T, strict=True))
+        columns |= {"Order": data["actions"], "Margin": data["rewards"], "Site": site}
+        pyarrow.csv.write_csv(pa.table(columns | {"Date": day.astype("datetime64[D]")}), path)
     elif kind == "json":
         with path.open("w") as file:
             for episode in episodes:
@@ -73,11 +80,12 @@ def status(key: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
 
 
-def measure(small: str, path: str) -> dict[str, float]:
-    Episodes.load(small)
+def measure(kind: str, small: str, path: str) -> dict[str, float]:
+    columns = SITES if kind == "csv-sites" else None
+    Episodes.load(small, columns=columns)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, began = status("VmRSS"), time.process_time()
-    data = Episodes.load(path)
+    data = Episodes.load(path, columns=columns)
     seconds, peak = time.process_time() - began, status("VmHWM") - before
     arrays = data.observations, data.actions, data.rewards, data.terminated, data.truncated
     ratio = peak / sum(array.nbytes for array in arrays)
@@ -88,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS)
     parser.add_argument("--steps", nargs="+", type=int, default=[10**6, 10**7])
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
         print(json.dumps(measure(*args.measure)))
@@ -99,7 +107,7 @@ def main() -> None:
                 small, path = Path(folder, "small"), Path(folder, "large")
                 write(kind, small, LENGTH)
                 write(kind, path, steps)
-                command = [sys.executable, __file__, "--measure", small, path]
+                command = [sys.executable, __file__, "--measure", kind, small, path]
                 print(json.dumps({"format": kind} | json.loads(subprocess.check_output(command))))
 
 

@@ -65,6 +65,7 @@ def assemble(table: Table, length: int | None, source: str) -> Assembled:
     fields["action_probs"] = found["action_prob"][rows] if "action_prob" in found else None
     fields["rewards"] = found["reward"][rows].astype(np.float32, copy=False)
     fields["columns"] = table.given | ({"categories": categories} if categories else {})
+    del log, found  # Ids and times make room for the sorted copies.
     finals, obs, actions = take(obs, after[keep]), take(obs, rows), take(actions, rows)
     obs = map_leaves(_narrowed, obs) if no_obs.any() else obs
     actions = map_leaves(_narrowed, actions) if "action" in gaps else actions

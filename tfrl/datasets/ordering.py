@@ -60,6 +60,7 @@ def _changes(values: np.ndarray) -> np.ndarray:
 def arrange(log: Log, length: int | None, has_flag_columns: bool) -> Order:
     ids = log.ids.array if log.ids else np.zeros(len(log.flags), np.int8)
     rows, rank = _sort(log, ids)
+    rows = rows if isinstance(rows, slice) or len(ids) >> 31 else rows.astype(np.int32)
     flags, same = log.flags[rows], ~_changes(ids[rows])
     closing, starts = flags & Flag.CLOSING > 0, flags[1:] & Flag.START > 0
     has_ends = (flags & Flag.ENDED).any()
@@ -187,4 +188,5 @@ def _skips(log: Log, rows: Any, breaks: np.ndarray) -> np.ndarray:
     late = t[firsts] > t.min()
     reach = np.maximum.reduceat(t, firsts)[~late].max()
     late &= (t[firsts] <= reach) & (late.mean() <= 0.5) & (not log.has_dates)
-    return np.r_[np.flatnonzero(~breaks & (np.diff(t) > 1.5 * stride)) + 1, firsts[late]]
+    leaps = np.subtract(t[1:], t[:-1], out=np.empty(len(breaks), np.float32)) > 1.5 * stride
+    return np.r_[np.flatnonzero(~breaks & leaps) + 1, firsts[late]]

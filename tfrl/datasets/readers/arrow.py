@@ -74,8 +74,11 @@ def values_of(column: Any, title: str, decimal_mark: str = ".") -> Any:
 
 def _array(column: Any) -> np.ndarray:
     """`to_numpy` imports pandas, which takes longer than reading a million rows."""
-    if column.null_count or pa.types.is_temporal(column.type):
+    if column.null_count or pa.types.is_duration(column.type):
         return column.to_numpy(zero_copy_only=False)
+    if pa.types.is_temporal(column.type):
+        instants = column.cast(pa.timestamp("us"), safe=False)
+        return np.from_dlpack(instants.view(pa.int64())).view("M8[us]")
     if column.type == pa.bool_():
         return np.from_dlpack(column.cast(pa.uint8())).view(bool)
     return np.from_dlpack(column)
