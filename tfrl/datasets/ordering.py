@@ -44,6 +44,7 @@ class Order(NamedTuple):
     ends: np.ndarray  # [episodes], in that order.
     flags: np.ndarray  # [episodes], of all rows. TRUNCATED is added where an end is implied.
     skips: np.ndarray  # Rows of the log that come after a missing step.
+    is_sorted: bool  # By time.
     fault: str  # Why the rows cannot be trusted, if so.
     warnings: list[str]
 
@@ -59,15 +60,16 @@ def _changes(values: np.ndarray) -> np.ndarray:
 def arrange(log: Log, length: int | None, has_flag_columns: bool) -> Order:
     ids = log.ids.array if log.ids else np.zeros(len(log.flags), np.int8)
     rows, rank = _sort(log, ids)
+    rows = rows if isinstance(rows, slice) or len(ids) >> 31 else rows.astype(np.int32)
     flags, same = log.flags[rows], ~_changes(ids[rows])
     closing, starts = flags & Flag.CLOSING > 0, flags[1:] & Flag.START > 0
     has_ends = (flags & Flag.ENDED).any()
     breaks = flags[:-1] & (Flag.ENDED | Flag.CUT) > 0
     is_early = breaks & same & closing[1:] & ~starts  # The flag is on the row before a closing one.
     breaks = (breaks & ~is_early) | np.r_[False, is_early][:-1] | ~same | starts
-    if not (log.ids or has_ends or length):
-        breaks |= closing[:-1]
     warnings = (_break_at_files if log.time is None else _break_by_time)(log, rows, breaks, same)
+    if not (log.ids or has_ends or length or breaks.any()):
+        breaks |= closing[:-1]
     # Whether an episode that has no flag is finished all the same.
     is_marked = (log.ids and not has_flag_columns) or (flags & Flag.START).any() or breaks.any()
     cuts = np.zeros(0, int)
@@ -93,7 +95,7 @@ def arrange(log: Log, length: int | None, has_flag_columns: bool) -> Order:
     ends = np.cumsum(lengths)
     if (np.diff(order) != 1).any():
         rows = rows[np.repeat(firsts[order] - ends + lengths, lengths) + np.arange(len(flags))]
-    return Order(rows, ends, own, skips, fault, warnings)
+    return Order(rows, ends, own, skips, rank is not None, fault, warnings)
 
 
 def _sort(log: Log, ids: np.ndarray) -> tuple[Any, Any]:
@@ -102,10 +104,11 @@ def _sort(log: Log, ids: np.ndarray) -> tuple[Any, Any]:
     if log.time is None:
         return rows, None
     t, flags, same = log.time[rows], log.flags[rows], ~_changes(ids[rows])
-    # A clock may start again after an end, unless that is the first row of a log read backwards.
-    is_end = (flags[:-1] & Flag.ENDED > 0) & np.r_[False, same][:-1]
-    falls = same & ~is_end & (flags[1:] & Flag.START == 0) & (t[1:] < t[:-1])
-    if falls.sum() <= (0 if log.ids else len(t) / 4):
+    falls = same & (t[1:] < t[:-1])
+    if falls.any() and not log.has_dates and (t % 1).any():  # Seconds may start again at an end.
+        is_end = (flags[:-1] & Flag.ENDED > 0) & np.r_[False, same][:-1]
+        falls &= ~is_end & (flags[1:] & Flag.START == 0) & bool(log.ids or falls.mean() > 0.5)
+    if not falls.any():
         return rows, None
     names = log.ids.names if log.ids else [""]
     rank = np.argsort(sorted(range(len(names)), key=lambda i: natural_key(names[i])))[ids]
@@ -185,4 +188,5 @@ def _skips(log: Log, rows: Any, breaks: np.ndarray) -> np.ndarray:
     late = t[firsts] > t.min()
     reach = np.maximum.reduceat(t, firsts)[~late].max()
     late &= (t[firsts] <= reach) & (late.mean() <= 0.5) & (not log.has_dates)
-    return np.r_[np.flatnonzero(~breaks & (np.diff(t) > 1.5 * stride)) + 1, firsts[late]]
+    leaps = np.subtract(t[1:], t[:-1], out=np.empty(len(breaks), np.float32)) > 1.5 * stride
+    return np.r_[np.flatnonzero(~breaks & leaps) + 1, firsts[late]]
