@@ -224,7 +224,6 @@ def test_a_missing_page_picture_or_anchor_is_found(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough_except("README.md", "tutorial.md")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p != QUICK_START and any(steps(p))], ids=lambda page: page.name
 )
