@@ -38,8 +38,8 @@ class Trainable(tune.Trainable):
             if key != "env" or settings.env == name:  # Not a class's path.
                 register_input(shared_as, _NAMED[key][0](name))
         own = {"CPU": settings.num_threads or 1, "GPU": translation.num_gpus}
-        each = getattr(settings, "num_cpus_per_worker", 0)
-        workers = [{"CPU": each}] * getattr(settings, "num_workers", 0) if each else []
+        each = settings.online.num_cpus_per_worker if settings.online else 0
+        workers = [{"CPU": each}] * settings.workers if each else []
         return tune.PlacementGroupFactory([own, *workers])
 
     def setup(self, config: dict[str, Any]) -> None:
