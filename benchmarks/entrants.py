@@ -98,7 +98,7 @@ for size in 128, 256:  # tfrl's default layers and batch, and Stable-Baselines3'
 if __name__ == "__main__":
     name, steps = sys.argv[1], 0
     with CONFIGS[name].replace(seed=int(sys.argv[2])).build() as algo:
-        algo.plan.wait_until_ready()
+        algo.loop.wait_until_ready()
         meter.log("begin")
         while True:
             total = algo.train()["timesteps_total"]

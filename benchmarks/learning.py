@@ -75,7 +75,7 @@ def measure(task, seed):
                 score = result["episode_reward_mean"]
             elif task.greedy and steps >= checked_at + 10_000:
                 checked_at = steps
-                with algo.plan.lock:  # Holds a learner thread still.
+                with algo.lock:  # Holds a learner thread still.
                     score = tfrl.evaluate(algo.policy, 20, seed=0)["episode_reward_mean"]
                     if score >= task.targets[0]:
                         score = tfrl.evaluate(algo.policy, 100, seed=steps)["episode_reward_mean"]

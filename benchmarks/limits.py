@@ -13,8 +13,7 @@ import gymnasium
 import numpy as np
 
 import tfrl
-from tfrl.plans.off_policy import replay_spec
-from tfrl.replay.buffer import Replay
+from tfrl.replay.buffer import Replay, ReplaySpec
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
 
@@ -117,7 +116,7 @@ def sampled(model):
                     env.reset()
 
     def sample():
-        return algo.plan.gather(256)[0].fragment.count_steps()
+        return algo.workers.gather(256)[0].steps
 
     with tfrl.PPOConfig(env=STATELESS, model=model, num_envs_per_worker=256).build() as algo:
         return share(lambda: per_second(sample), lambda: per_second(bare, 16 * 256))
@@ -149,7 +148,7 @@ def replay():
     task, costs = Task(env.observation_space, env.action_space), []
     for capacity in (100_000, 1_000_000):
         buffer = Replay(
-            0, 0, replay_spec(tfrl.DQNConfig(replay_capacity=capacity, seed=0), 1), task, 1
+            0, 0, ReplaySpec(tfrl.DQNConfig(replay_capacity=capacity, seed=0), 1), task, 1
         )
         fragment, random = Fragment.zeros(task, 17, 16, 1), np.random.default_rng(0)
         fragment.obs[0][...] = 1

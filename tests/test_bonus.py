@@ -40,8 +40,8 @@ def shaped(rewards, clip=False, weight=0.0, scale=1.0):
     fragment = Fragment.zeros(TASK, len(rewards), 1, 0)
     fragment.is_first[0], fragment.reward[:, 0] = True, rewards
     fragment.obs[0][:, 0, 0] = scale * np.array([0, 1, 2, 1, 0])
-    spec = SimpleNamespace(clip_rewards=clip, exploration_bonus=weight, num_envs=1, seed=0)
-    result = Shaping(spec, 2)(fragment, 0)
+    spec = SimpleNamespace(clip_rewards=clip, exploration_bonus=weight, seed=0)
+    result = Shaping(spec, 1, 2)(fragment, 0)
     np.testing.assert_array_equal(result.reward[:, 0], rewards)
     return result.learned_reward[:, 0]
 

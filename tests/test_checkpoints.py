@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 import tfrl
 from tests.helpers import CART_POLE, Faulty, Toy, same_weights, shake, tiny
+from tests.sampling import sampled
 from tfrl.configs import text
 from tfrl.storage import checkpoint
 from tfrl.storage.logs import Logs
@@ -36,7 +37,7 @@ def test_the_worker_the_policy_a_checkpoint_and_the_export_act_alike(tmp_path):
         algo.set_weights(algo.get_weights() | {"head/log_std": np.full(2, -30.0)})
         weights = algo.get_weights()
         taken = algo.foreach_env(lambda env: env.actions.clear() or env.actions)[0]
-        rows = algo.plan.gather(4)[0].fragment.columns(0)
+        rows = sampled(algo, 4).columns(0)
         algo.save(tmp_path / "saved")
         algo.export(tmp_path / "served")
         with tfrl.restore(tmp_path / "saved") as restored:

@@ -230,13 +230,13 @@ def test_an_endless_evaluation_ends_at_stop_seconds(monkeypatch):
 
 
 STUCK = """
-import ctypes, pathlib, tfrl.bin.main, tfrl.plans.on_policy as plans, sys
+import ctypes, pathlib, tfrl.bin.main, tfrl.training.loops as loops, sys
 def step(self):
     print("stuck", flush=True)
     mutex = ctypes.create_string_buffer(64)
     for _ in range(2):  # The second call never returns, whatever signal comes.
         ctypes.CDLL(None).pthread_mutex_lock(mutex)
-plans.SyncPlan.step = step
+loops.SyncLoop.step = step
 sys.argv = ["tfrl", "train", "--env=CartPole-v1"]
 tfrl.bin.main.main()
 """

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tfrl
 from tests.helpers import Toy, same_weights, shake, tiny
+from tests.sampling import sampled
 from tfrl.algos.a2c import A2CLearner
 from tfrl.learning.batch import Batch, successors, unroll
 from tfrl.models.heads import Outputs, ValueHead
@@ -57,7 +58,7 @@ def test_the_critics_memory_runs_along_each_environment_across_batches():
     config = tiny("a2c", "gru", env=Toy, env_config={"length": 17}, separate_critic=True)
     with config.replace(num_envs_per_worker=3).build() as algo:
         shake(algo)
-        batches = [algo.plan.gather(4)[0].fragment for _ in range(3)]
+        batches = [sampled(algo, 4) for _ in range(3)]
         rows = join([algo.learner.with_critic_state(batch) for batch in batches])
         values, critic = algo.learner.values(rows).numpy(), algo.learner.model.valuer
     for env in range(3):

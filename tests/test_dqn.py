@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 import tfrl
 from tests.helpers import SMALL, Toy, same_weights, shake, tiny, train_until_update
+from tests.sampling import sampled
 from tfrl.learning.batch import unroll
 from tfrl.specs.fragment import Fragment
 
@@ -60,7 +61,7 @@ def test_td_errors_match_a_slow_oracle(model):
         shake(algo)
         algo.train()  # The target network now has these weights...
         shake(algo)  # ...and the online one has others.
-        windows = (batch := algo.plan.replay.sample(config.batch_columns, 0)).windows
+        windows = (batch := algo.source.replay.sample(config.batch_columns, 0)).windows
         windows.obs[0][..., 0] = np.random.default_rng(0).random(windows.reward.shape) < 0.5
         legal = windows.obs[0] > 0
         _, errors = learner.update(batch, 0)
@@ -103,21 +104,21 @@ def test_the_dueling_mean_is_over_legal_actions():
 def test_a_checkpoint_between_target_updates_gives_the_same_td_errors(name, tmp_path, caplog):
     with tiny("dqn").build() as other:
         other.train()
-        draw = other.plan.replay.sample(other.config.updates_per_call * 20, 0)
+        draw = other.source.replay.sample(other.config.updates_per_call * 20, 0)
     config = tiny(name, lr=0.01, target_network_update_freq=10**6, checkpoint_replay=True)
     with config.build() as algo:
         train_until_update(algo)
         result = algo.train()
-        with algo.plan.lock:
+        with algo.lock:
             algo.save(tmp_path)
             targets = algo.learner.target.get_weights()
             assert not np.array_equal(targets[-1], algo.network.get_weights()[-1])
             _, expected = algo.learner.update(draw, 0)
-            weights, replay = algo.get_weights(), algo.plan.arrays()
+            weights, replay = algo.get_weights(), algo.loop.arrays()
     with tfrl.restore(tmp_path) as algo:
         np.testing.assert_array_equal(algo.learner.update(draw, 0)[1], expected)
         assert same_weights(algo.get_weights(), weights)
-        for key, array in algo.plan.arrays().items():
+        for key, array in algo.loop.arrays().items():
             np.testing.assert_array_equal(array, replay[key])
         assert algo.network.head.epsilon == np.float32(
             config.epsilon_at(result["timesteps_total"], 0)
@@ -174,7 +175,7 @@ def test_a_new_unit_of_reward_moves_no_value():
         algo.train()
         shake(algo)
         before, _ = q_values(algo, [[0, 1, 2]])
-        fragment = algo.plan.gather(4)[0].fragment
+        fragment = sampled(algo, 4)
         unit = algo.network.reward_scale(0.99)
         algo.learner.observe(fragment._replace(reward=1000 * fragment.reward), 0)
         assert algo.network.reward_scale(0.99) > 10 * unit

@@ -151,7 +151,7 @@ def test_a_trial_ends_with_the_score_of_its_stored_policy(monkeypatch):
 
 PRUNING = """
 import pathlib, time
-from tfrl.actors import trials
+from tfrl.cluster import trials
 
 def work(job, report):
     try:

@@ -122,8 +122,8 @@ def test_a_graph_rollout_is_an_ordinary_fragment(env_config):
     config = tiny("a2c", "gru", env="tfrl/RecallGraph-v0", env_config=env_config)
     with config.replace(num_envs_per_worker=3).build() as algo:
         shake(algo)
-        samples = [algo.plan.gather(2)[0] for _ in range(30)]
-        rows = join([sample.fragment for sample in samples])
+        samples = [algo.workers.gather(2)[0] for _ in range(30)]
+        rows = join([sample.pieces[0].fragment for sample in samples])
         log_prob = unroll(algo.network, rows)[0].policy.log_prob(rows.action)
     np.testing.assert_allclose(log_prob[:-1], rows.log_prob[:-1], atol=1e-5)
     np.testing.assert_array_equal(rows.is_first[1:], rows.is_last[:-1])

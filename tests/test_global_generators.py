@@ -217,12 +217,12 @@ def test_ray_workers_repeat():
 def test_training_goes_on_in_an_environment_that_was_lent(settings):
     def sampled(lend):
         with tiny("pg", **{"env": Global} | settings).build() as algo:
-            algo.plan.gather(4)
+            algo.workers.gather(4)
             if lend:
-                algo.plan.lend_env(lambda env: env.reset(seed=0))
-            samples = [algo.plan.gather(4)[0] for _ in range(2)]
+                algo.workers.lend_env(lambda env: env.reset(seed=0))
+            samples = [algo.workers.gather(4)[0] for _ in range(2)]
         assert {episode.length for x in samples for episode in x.episodes} == {3}
-        return samples[0].fragment
+        return samples[0].pieces[0].fragment
 
     lent, kept = sampled(True), sampled(False)
     if settings.get("exact_resume"):

@@ -5,6 +5,7 @@ from gymnasium.spaces import Discrete
 
 import tfrl
 from tests.helpers import Toy, same_weights, shake, tiny
+from tests.sampling import sampled
 from tfrl.learning import batch, horizon
 from tfrl.models.heads import Forecast
 from tfrl.ops.distributions import Categorical
@@ -39,7 +40,7 @@ def test_each_value_has_the_targets_that_gae_gives_at_its_own_discount(truncate)
     with tiny(model="gru", env=Toy, env_config=env_config, compile=False).build() as algo:
         algo.train()  # The scales of returns now differ.
         shake(algo)
-        fragment, network = join([algo.plan.gather(4)[0].fragment for _ in range(2)]), algo.network
+        fragment, network = join([sampled(algo, 4) for _ in range(2)]), algo.network
         settings = {"horizon/soon": 1.0, "horizon/late": 1.0}
         found = horizon.with_advantages(algo.learner.model, fragment, settings, 0.999, 0.9)[
             0

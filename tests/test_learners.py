@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import tfrl
 from tests.helpers import SMALL, Toy, Traced, python, same_weights, shake, tiny, train_until_update
+from tests.sampling import sampled
 from tfrl.algos.ppo import PPOLearner
 from tfrl.configs.common import OnlineConfig
 from tfrl.configs.plain import CONFIGS
@@ -215,7 +216,7 @@ def test_a3cs_two_halves_make_a2cs_update():
     with tiny("a2c", **shared).build() as whole, tiny("a3c", **shared).build() as halves:
         for algo in (whole, halves):
             shake(algo)
-        fragment = whole.plan.gather(4)[0].fragment
+        fragment = sampled(whole, 4)
         before = halves.get_weights()
         computed = halves.learner.evaluate(fragment, 0).feedback
         halves.set_weights(before)

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 import tfrl
 from tests.helpers import Toy, tiny
 from tests.offline.tasks import Match, mixed_matches
-from tfrl.datasets import streams
+from tfrl import api
+from tfrl.configs.plain import CONFIGS
+from tfrl.datasets import sampling
 from tfrl.specs.task import Task
 
 OBS, ACTION = spaces.Box(0, 1000, (1,)), spaces.Box(0, 1000, (1,))
@@ -51,7 +53,7 @@ def transitions(rows, actions):
 )
 def test_streams_hold_every_logged_transition_and_no_other(episodes, count, length):
     data, expected = numbered(episodes)
-    rounds = streams.rounds(data, Task(OBS, ACTION), count, length, 2)
+    rounds = sampling.rounds(data, Task(OBS, ACTION), count, length, 2)
     assert set().union(*(transitions(rows, rows.action) for rows in rounds)) == expected
 
 
@@ -61,7 +63,7 @@ def test_a_final_observation_keeps_the_last_step_of_an_episode_that_was_cut():
     data = tfrl.Episodes.from_arrays(
         steps, steps + 0.25, steps + 0.5, None, [0, 0, 1], next_observations=steps + 1, **spaces
     )
-    (rows,) = streams.rounds(data, Task(OBS, ACTION), 1, 4, 0)
+    (rows,) = sampling.rounds(data, Task(OBS, ACTION), 1, 4, 0)
     assert transitions(rows, rows.action) == {(0, False), (1, False), (2, False)}
 
 
@@ -71,14 +73,14 @@ def test_replay_gives_back_the_logged_transitions_with_the_actions_unscaled():
     env = {"obs": spaces.Box(900, 1000, (1,)), "action": ACTION}
     with tiny("sac", env=Toy, env_config=env, data=data, learning_starts=10**6).build() as algo:
         algo.train()
-        rows = algo.plan.replay.sample(5000, 0).windows
+        rows = algo.source.replay.sample(5000, 0).windows
         rows = rows.columns(
             np.flatnonzero(rows.obs[0][0, :, 0] < 900), lambda x, i, axis: x.take(i, axis)
         )
         assert transitions(rows, algo.network.actions.apply(rows.action).numpy()) == expected
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "model"), [("dqn", "mlp"), ("sac", "gru")])
 def test_a_task_is_learned_from_the_log_where_new_steps_would_not_do(name, model):
     def score(**data):
@@ -89,7 +91,28 @@ def test_a_task_is_learned_from_the_log_where_new_steps_would_not_do(name, model
             return tfrl.evaluate(algo.policy, env=Match, episodes=20, seed=0)["episode_reward_mean"]
 
     assert score(data=mixed_matches(), replay_capacity=10_000) > 5.5
-    assert name == "sac" or score() < 4
+    assert score() < 4
+
+
+@pytest.mark.slow
+def test_replay_that_only_a_log_fills_needs_no_workers(monkeypatch, tmp_path):
+    class Offline(tfrl.DQNConfig):
+        pass
+
+    monkeypatch.setitem(CONFIGS, "offline", Offline)
+    source = "tfrl.sources.replay:LoggedReplay"
+    api.add_algorithm("offline", Offline, "tfrl.algos.dqn:DQNLearner", source)
+    settings = {"lr": 0.01, "gamma": 0.5, "replay_capacity": 10_000, "training_intensity": 8}
+    with tiny("offline", env=Match, data=mixed_matches(), **settings).build() as algo:
+        results = [algo.train() for _ in range(30)]
+        assert algo.workers is None and results[-1]["episodes_total"] == 0
+        assert results[-1]["timesteps_total"] == results[-1]["learner/trained_rows"]
+        assert (
+            tfrl.evaluate(algo.policy, env=Match, episodes=20, seed=0)["episode_reward_mean"] > 5.5
+        )
+        algo.save(tmp_path)
+    with tfrl.restore(tmp_path, data=mixed_matches()) as algo:
+        assert algo.source.replay.filled() > 1800 and "learner/loss" in algo.train()
 
 
 def test_replay_grows_for_the_data_or_says_that_it_cannot():
@@ -107,7 +130,7 @@ def test_a_resume_without_replay_reads_the_data_again(tmp_path):
         algo.train()
         algo.save(tmp_path)
     with tfrl.restore(tmp_path, data=mixed_matches()) as algo:
-        assert "learner/loss" in algo.train() and algo.plan.replay.filled() > 1800
+        assert "learner/loss" in algo.train() and algo.source.replay.filled() > 1800
 
 
 def test_data_cannot_join_a_replay_that_was_saved(tmp_path):

@@ -17,11 +17,8 @@ from tests.helpers import Toy, python, tiny, train_until_update
 slow = pytest.mark.slow
 
 
-@pytest.mark.thorough
 @slow
-@pytest.mark.parametrize(
-    ("kills", "workers"), [(2, 0), pytest.param(1, 1, marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize(("kills", "workers"), [(2, 0), (1, 1)])
 def test_after_sigkill_nothing_runs_and_a_resume_is_exact(kills, workers, tmp_path):
     script = f"import pathlib, tests.killing as k; k.kills(pathlib.Path(), {kills}, {workers})"
     done = python("-c", script, cwd=tmp_path)

@@ -75,8 +75,8 @@ def test_replay_is_kept_once_and_only_for_its_task(tmp_path, caplog):
     saved = checkpoint.read(tmp_path).arrays("plan")
     assert 250 < saved["0/reward"].size < 600  # Not the whole capacity.
     with tfrl.restore(tmp_path) as algo:
-        for name, array in algo.plan.replay.contents().items():
+        for name, array in algo.source.replay.contents().items():
             np.testing.assert_array_equal(array, saved[f"0/{name}"])
     assert "Replay starts empty" not in caplog.text
     with tfrl.restore(tmp_path, env_config={"reward": 1.0}) as algo:
-        assert not algo.plan.replay.filled() and "Replay starts empty" in caplog.text
+        assert not algo.source.replay.filled() and "Replay starts empty" in caplog.text

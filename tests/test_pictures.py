@@ -1,4 +1,3 @@
-import dataclasses
 import os
 
 import gymnasium as gym
@@ -17,8 +16,7 @@ from tfrl.models.encoder import Encoder
 from tfrl.models.image_networks import Convolution, PatchProduct
 from tfrl.ops.compiling import Compiled, repeat
 from tfrl.ops.weights import named_variables
-from tfrl.plans.off_policy import replay_spec
-from tfrl.replay.buffer import Replay
+from tfrl.replay.buffer import Replay, ReplaySpec
 from tfrl.specs import pictures
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.spaces import Layout
@@ -168,7 +166,7 @@ def test_replay_of_single_frames_gives_back_the_stacks(model, depth, seed, arriv
         np.random.default_rng(seed),
     )
     config = tiny("dqn", model, num_envs_per_worker=2, replay_capacity=60, n_step=1)
-    replay = Replay(0, 0, replay_spec(config.replace(stacked_frames=True), 1), task, 1)
+    replay = Replay(0, 0, ReplaySpec(config.replace(stacked_frames=True), 1), task, 1)
     # Frame t of environment e is 2t + e, so the newest frame says which row a stack is.
     is_first = random.random((5 * len(arrives) + 1, 2)) < 0.2
     is_first[0], times = True, np.arange(len(is_first))[:, None]
@@ -191,12 +189,15 @@ def test_100_000_steps_of_atari_take_less_than_a_gigabyte_and_other_arrays_are_r
         Task(box(4, 84, 84), spaces.Discrete(2)),
         tfrl.DQNConfig(wrappers="atari", seed=0),
     )
-    spec = replay_spec(resolve(config, task).config, 1)
-    assert spec.capacity == 100_000 and 0.7e9 < Replay(0, 0, spec, task, 1).nbytes < 0.72e9
-    fragment = Fragment.zeros(task, 17, spec.num_envs, 1)
+    spec = ReplaySpec(resolve(config, task).config, 1)
+    assert spec.config.replay_capacity == 100_000
+    assert 0.7e9 < Replay(0, 0, spec, task, 1).nbytes < 0.72e9
+    fragment = Fragment.zeros(task, 17, spec.streams, 1)
     fragment.obs[0][:, :, 0] = 1
     with pytest.raises(tfrl.DataError, match="stacked_frames=false"):
-        Replay(0, 0, dataclasses.replace(spec, capacity=1000), task, 1).add(fragment, (0, 0))
+        Replay(0, 0, ReplaySpec(spec.config.replace(replay_capacity=1000), 1), task, 1).add(
+            fragment, (0, 0)
+        )
 
 
 class Spot(gym.Env):

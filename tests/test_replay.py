@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import tfrl
 from tests.helpers import Toy, tiny
-from tfrl.plans.off_policy import replay_spec
-from tfrl.replay.buffer import Replay
+from tfrl.replay.buffer import Replay, ReplaySpec
 from tfrl.replay.priorities import SumTree
-from tfrl.specs.fragment import Fragment
+from tfrl.specs.fragment import Fragment, join
+from tfrl.specs.roles import Role
 from tfrl.specs.task import Task
 
 TASK = Task(spaces.Box(0, 1e6, (3,)), spaces.Discrete(2))
@@ -28,7 +28,7 @@ def filled(rounds, errors=None, **settings):
     config = tiny(
         "dqn", **{"replay_capacity": 80, "num_envs_per_worker": 2, "n_step": 1} | settings
     )
-    replay = Replay(0, 0, replay_spec(config, 3), TASK, 1)
+    replay = Replay(0, 0, ReplaySpec(config, 3), TASK, 1)
     for i in range(rounds):
         replay.add(labelled(5, 2, 0, 5 * i), (0, i), errors)
     return replay
@@ -44,7 +44,7 @@ def filled(rounds, errors=None, **settings):
 def test_exactly_the_unbroken_windows_can_be_drawn(model, length, burn_in, n, restarts):
     sizes = {"rollout_fragment_length": length, "n_step": n, "burn_in": burn_in * (model != "mlp")}
     config = tiny("dqn", model, num_envs_per_worker=2, replay_capacity=60, **sizes)
-    replay, owners, launch = Replay(0, 0, replay_spec(config, 3), TASK, 1), [], 0
+    replay, owners, launch = Replay(0, 0, ReplaySpec(config, 3), TASK, 1), [], 0
     for restart in restarts:
         launch += restart
         number = len(owners) // length + launch
@@ -63,6 +63,37 @@ def test_exactly_the_unbroken_windows_can_be_drawn(model, length, burn_in, n, re
             np.testing.assert_array_equal(draw.keys, obs[0, :, ::2].T)
             if model != "mlp":
                 np.testing.assert_array_equal(draw.windows.state, obs[0])
+
+
+@given(st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=5), min_size=1, max_size=12))
+def test_each_stream_goes_on_at_its_own_pace(pieces):
+    config = tiny("dqn", "gru", num_envs_per_worker=2, replay_capacity=120, n_step=1, burn_in=2)
+    spec = ReplaySpec(config, 3, Role("trio", ("a", "b", "c")))
+    replay, written = Replay(0, 0, spec, TASK, 1), [0] * 6
+    for number, ids in enumerate(pieces):
+        columns = []
+        for i in ids:
+            columns.append(labelled(5, 6, 0, written[i]).columns([i]))
+            written[i] += 5
+        stored = replay.add(join(columns), (0, number))
+    whole = {
+        (i, x) for i, rows in enumerate(written) for x in range(max(rows - 20, 0), rows - 7, 5)
+    }
+    assert stored == (sum(written) if whole else 0)
+    if whole:
+        windows = replay.sample(1000, 0).windows
+        assert {(i, x) for i, _, x in windows.obs[0][0]} == whole
+        assert (np.diff(windows.obs[0], axis=0) == [0, 0, 1]).all()
+        np.testing.assert_array_equal(windows.state, windows.obs[0][0])
+
+
+def test_a_tasks_extras_are_stored_with_their_rows():
+    task = TASK.with_extras(["cost"])
+    replay = Replay(0, 0, ReplaySpec(tiny("dqn", num_envs_per_worker=2), 3), task, 1)
+    fragment = labelled(5, 2, 0, 0)
+    replay.add(fragment._replace(extras={"cost": 2 * fragment.obs[0][..., 2]}), (0, 0))
+    windows = replay.sample(50, 0).windows
+    np.testing.assert_array_equal(windows.extras["cost"], 2 * windows.obs[0][..., 2])
 
 
 @given(st.integers(1, 5000), st.integers(0, 99))
@@ -92,7 +123,7 @@ def test_frequencies_and_importance_follow_the_priorities(prioritized):
 
 def test_a_sequences_priority_mixes_the_largest_and_the_mean_error_of_its_real_steps():
     config = tiny("dqn", "gru", num_envs_per_worker=1, burn_in=0, n_step=1, priority_alpha=1)
-    replay, fragment = Replay(0, 0, replay_spec(config, 3), TASK, 1), labelled(5, 1, 0, 0)
+    replay, fragment = Replay(0, 0, ReplaySpec(config, 3), TASK, 1), labelled(5, 1, 0, 0)
     fragment.is_last[2] = True
     for i in range(2):
         replay.add(fragment, (0, i), np.array([[1.0], [2], [99], [3], [10]]))
@@ -110,7 +141,7 @@ def test_an_update_for_an_overwritten_slot_is_dropped():
 
 def test_rows_are_stored_once_in_their_own_type():
     task = Task(spaces.Box(0, 255, (10, 10, 1), np.uint8), spaces.Discrete(2))
-    replay = Replay(0, 0, replay_spec(tiny("dqn", "gru", replay_capacity=10_000), 9), task, 1)
+    replay = Replay(0, 0, ReplaySpec(tiny("dqn", "gru", replay_capacity=10_000), 9), task, 1)
     assert replay.nbytes == pytest.approx(10_000 * (100 + 4 + 4 + 3 + (9 + 1) * 4 / 5), rel=0.01)
 
 

@@ -12,10 +12,10 @@ from gymnasium import spaces
 
 import tfrl
 from tests.helpers import CART_POLE, Faulty, Toy, python, same_weights, shake, tiny
-from tfrl.actors.hosts import LocalHosts
+from tests.sampling import sampled
 from tfrl.base.errors import DataError
+from tfrl.cluster.hosts import LocalHosts
 from tfrl.envs.recorded import RecordedBatch
-from tfrl.plans.sampling import SamplingPlan
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training import signals
@@ -117,7 +117,7 @@ class Forgetful(Toy):
 def test_a_resume_that_cannot_be_exact_says_why_and_begins_new_episodes(tmp_path, caplog):
     config = tiny("pg", env=Forgetful, env_config={"length": 50}, exact_resume=True)
     with config.build() as algo:
-        algo.plan.gather(4)
+        algo.workers.gather(4)
         algo.save(tmp_path)
     for changes, reason in [
         ({}, "worker 0 begins new episodes: environment 0 gave other"),
@@ -127,7 +127,7 @@ def test_a_resume_that_cannot_be_exact_says_why_and_begins_new_episodes(tmp_path
         caplog.clear()
         with tfrl.restore(tmp_path, **changes) as algo:
             assert reason in caplog.text
-            assert algo.plan.gather(2)[0].fragment.is_first[0].all()
+            assert sampled(algo, 2).is_first[0].all()
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,7 @@ def test_only_a_repeated_signal_cuts_an_exact_runs_iteration_short(is_patient, m
 def test_every_resume_continues_the_random_streams_in_new_episodes(tmp_path):
     def draws(algo):
         """The policy is still uniform, so its actions show the stream alone."""
-        (sample,) = algo.plan.gather(4)
-        return sample.fragment, algo.plan.replay._random.random()
+        return sampled(algo, 4), algo.source.replay._random.random()
 
     with tiny("dqn", env=Toy, env_config={"length": 50}, epsilon=1.0).build() as algo:
         first, _ = draws(algo)
@@ -194,7 +193,7 @@ def test_every_resume_continues_the_random_streams_in_new_episodes(tmp_path):
 @pytest.mark.parametrize("name", ["pg", pytest.param("apex", marks=slow)])
 def test_a_run_of_four_workers_resumes_with_none_after_a_move(name, tmp_path, monkeypatch):
     # Four workers in this process. `benchmarks.faults moved` does the same on Ray.
-    monkeypatch.setattr(SamplingPlan, "_make_hosts", lambda plan: LocalHosts())
+    monkeypatch.setattr("tfrl.rollout.workers.make_hosts", lambda config: LocalHosts())
     replay = {"checkpoint_replay": True, "num_replay_buffer_shards": 2} if name == "apex" else {}
     config = tiny(name, num_workers=4, compile=False, **replay)
     first = tfrl.train(config, run_dir=tmp_path / "a", stop_steps=1)

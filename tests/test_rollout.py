@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 import tfrl
 from tests.helpers import CART_POLE, Faulty, Toy, same_weights, shake, tiny
+from tests.sampling import sampled
 from tfrl.learning.batch import unroll
 from tfrl.specs.fragment import join
 
@@ -28,8 +29,8 @@ class Counter(Toy):
 
 def test_rows_line_up_though_the_environment_reuses_its_array():
     with tiny(env=Counter, env_config={"length": 3, "truncate": True}).build() as algo:
-        (first,), (second,) = algo.plan.gather(4), algo.plan.gather(4)
-    a, b = first.fragment, second.fragment
+        (first,), (second,) = algo.workers.gather(4), algo.workers.gather(4)
+    a, b = first.pieces[0].fragment, second.pieces[0].fragment
     assert a.obs[0][:, 2].tolist() == [[200, 0], [200, 1], [200, 2], [200, 3], [201, 0], [201, 1]]
     assert a.reward[:, 2].tolist() == [0, 1, 2, 3, 0, 1]
     assert a.is_first[:, 2].tolist() == [1, 0, 0, 0, 1, 0]
@@ -42,9 +43,10 @@ def test_rows_line_up_though_the_environment_reuses_its_array():
 @pytest.mark.parametrize(("stagger", "phases"), [(True, 3), (False, 1)])
 def test_episodes_of_one_length_come_to_fill_a_batch_with_all_their_parts(stagger, phases):
     with tiny(env=Counter, env_config={"length": 19}, stagger_envs=stagger).build() as algo:
-        samples = [algo.plan.gather(4)[0] for _ in range(12)]
-    assert all(sample.fragment.width == 4 for sample in samples)
-    assert len(set(samples[-1].fragment.obs[0][0, :, 1])) == phases
+        samples = [algo.workers.gather(4)[0] for _ in range(12)]
+    fragments = [piece.fragment for sample in samples for piece in sample.pieces]
+    assert [fragment.width for fragment in fragments] == [4] * 12
+    assert len(set(fragments[-1].obs[0][0, :, 1])) == phases
     episodes = [episode for sample in samples for episode in sample.episodes]
     assert len(episodes) >= 8 and {episode.length for episode in episodes} == {19}
 
@@ -52,7 +54,7 @@ def test_episodes_of_one_length_come_to_fill_a_batch_with_all_their_parts(stagge
 def test_the_clock_counts_an_episodes_steps_across_fragments():
     model = tfrl.GRUConfig(hidden=[], units=4, use_episode_step=True)
     with tiny(model=model, env=Counter, num_envs_per_worker=3).build() as algo:
-        rows, network = join([algo.plan.gather(4)[0].fragment for _ in range(4)]), algo.network
+        rows, network = join([sampled(algo, 4) for _ in range(4)]), algo.network
     steps = rows.obs[0][..., 1]
     assert steps[0].max() > 2 and rows.is_first[1:].any()
     inputs = network.core_inputs(rows.obs, rows.reward, rows.is_first, rows.action, rows.state)
@@ -77,7 +79,7 @@ def test_the_shortcut_reads_standardised_changes_within_an_episode():
     with tiny("a2c", model, env=Drift, env_config=space).build() as algo:
         for _ in range(30):
             algo.train()
-        rows, network = join([algo.plan.gather(4)[0].fragment for _ in range(4)]), algo.network
+        rows, network = join([sampled(algo, 4) for _ in range(4)]), algo.network
     inputs = network.core_inputs(rows.obs, rows.reward, rows.is_first, rows.action, rows.state)
     change, first = inputs[..., 1].numpy(), rows.is_first
     assert first[1:].any() and not first[0].all() and not change[first].any()
@@ -95,7 +97,7 @@ def test_a_batch_has_its_size_and_only_real_steps_are_counted(envs, rows, column
         "a2c", env=Toy, num_envs_per_worker=envs, train_batch_size=rows, info_metrics=["t"]
     )
     with config.build() as algo:
-        assert sum(sample.fragment.width for sample in algo.plan.gather(columns)) == columns
+        assert sampled(algo, columns).width == columns
         for _ in range(3):
             result = algo.train()
         steps = algo.foreach_env(lambda env: len(env.actions))
@@ -134,8 +136,8 @@ def test_the_learner_sees_what_the_actor_saw(model, xla):
     with config.build() as algo:
         shake(algo)
         algo.train()
-        fragment = join([algo.plan.gather(2)[0].fragment for _ in range(6)])
-        actor = algo.plan.workers._slots[0].process.actor.network
+        fragment = join([sampled(algo, 2) for _ in range(6)])
+        actor = algo.workers.pool.local_actor(0).players[""].actor
         outputs, _ = unroll(algo.network, fragment)
     assert fragment.is_first[1:].any() and not fragment.is_first[0].all()
     log_prob = outputs.policy.log_prob(fragment.action)

@@ -65,7 +65,7 @@ def test_the_soft_value_of_one_state_with_masked_choices(truncate):
     fixed["normalize_rewards"] = False
     with tiny("sac", env=Menu, env_config=env, lr=[[0, 0.02], [3000, 1e-4]], **fixed).build() as a:
         result = train(a, 3000)
-        rows = a.plan.replay.sample(3, 0).windows.map_rows(lambda x: x[:1])
+        rows = a.source.replay.sample(3, 0).windows.map_rows(lambda x: x[:1])
         values = unroll(a.learner.model, rows)[0].value(np.eye(3, dtype=np.float32)[None])
     share = 1 / (1 + math.exp(-1 / 2))
     value = 2 * math.log(1 + math.exp(1 / 2)) / (1 - 0.5)
@@ -96,7 +96,7 @@ def test_td_errors_match_a_slow_oracle(model, n_step):
         shake(algo)
         train_until_update(algo)  # The target critics now have these weights...
         shake(algo)  # ...and the online ones have others.
-        windows = (batch := algo.plan.replay.sample(config.batch_columns, 0)).windows
+        windows = (batch := algo.source.replay.sample(config.batch_columns, 0)).windows
         noise = learner.random().random((*windows.reward.shape, 2), np.float32)
         _, errors = learner.update(batch, 0)
         temperature = math.exp(learner.log_temperature.numpy())
@@ -160,7 +160,7 @@ def test_the_target_critics_move_a_share_tau_after_each_step():
         train_until_update(algo)
         networks = algo.learner.target, algo.learner.q
         before = get_weights(named_variables(networks[0]))
-        algo.learner.update(algo.plan.replay.sample(algo.config.batch_columns, 0), 0)
+        algo.learner.update(algo.source.replay.sample(algo.config.batch_columns, 0), 0)
         after, online = (get_weights(named_variables(network)) for network in networks)
     kernels = [name for name in before if "kernel" in name]
     assert len(kernels) == 4

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tfrl
 from tests.helpers import Toy, shake, tiny
+from tests.sampling import sampled
 from tfrl.models.actions import Actions
 from tfrl.specs.spaces import Layout, from_json, to_json
 from tfrl.specs.task import Task
@@ -145,7 +146,7 @@ def test_images_get_convolutions_and_stay_bytes_until_the_model(shape, channels)
     with tiny(
         "a2c", env=Toy, env_config={"obs": spaces.Box(0, 255, shape, np.uint8)}
     ).build() as algo:
-        assert algo.plan.gather(4)[0].fragment.obs[0].dtype == np.uint8
+        assert sampled(algo, 4).obs[0].dtype == np.uint8
         assert algo.train()["learner/skipped_gradients"] == 0
         weights = algo.get_weights()
     embedded = weights.get("encoder/fields/0/slope")  # A grid of bytes is embedded first.

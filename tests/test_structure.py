@@ -7,7 +7,7 @@ from tests.helpers import ROOT, python
 
 # Each may import only from itself and those before it.
 LAYERS = """
-base specs configs ops models envs replay datasets actors rollout learning algos plans storage
+base specs configs ops models envs replay datasets cluster rollout learning algos sources storage
 serving training analysis experiments api returns testing __init__ compat bin __main__
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "tfrl"
@@ -69,7 +69,7 @@ def users(module):
 
 
 def test_only_the_pools_hosts_call_ray():
-    assert {file.split("/")[0] for file in users("ray")} == {"actors", "compat"}
+    assert {file.split("/")[0] for file in users("ray")} == {"cluster", "compat"}
 
 
 @pytest.mark.slow

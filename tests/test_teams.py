@@ -12,7 +12,7 @@ from tests.helpers import same_weights, shake, tiny
 from tests.promises.stored import ROOT
 from tfrl.compat import rllib
 from tfrl.learning.batch import unroll
-from tfrl.plans.league import League
+from tfrl.rollout.league import League
 from tfrl.serving import layout
 from tfrl.serving.server.host import Host
 from tfrl.specs.fragment import join
@@ -20,8 +20,8 @@ from tfrl.specs.fragment import join
 
 def columns(algo, rounds=6):
     """Each policy's columns, with no learning between them."""
-    samples = [x.fragment for _ in range(rounds) for x in algo.plan.gather_round(1)]
-    return {k: join([x[k] for x in samples if k in x]) for k in algo.network.policies}
+    pieces = [x for _ in range(rounds) for each in algo.workers.gather_round() for x in each.pieces]
+    return {k: join([x.fragment for x in pieces if x.policy == k]) for k in algo.policies.learners}
 
 
 def episodes(fragment, field=-1):
@@ -50,7 +50,7 @@ def test_agents_that_leave_and_join_have_their_own_episodes_masks_and_memories(n
             ((3, 4), (0, 24), True),
         }
         # From a column's stored state, training sees what acting did.
-        actor = algo.network.policies["w"]
+        actor = algo.network
         rows = fragment._replace(obs=actor.task.actor_fields(fragment.obs))
         again = unroll(actor, rows)[0].policy.log_prob(rows.action).numpy()
         real = rows.mask[:-1]
@@ -78,7 +78,7 @@ def test_a_reward_during_anothers_turn_goes_to_the_move_before_it(env, last_seen
 def test_an_agent_that_is_away_is_paid_and_its_critic_keeps_what_it_last_saw():
     with tiny(env=Depot, env_config={"back": 9}, policies={"a": "a", "b": "b"}).build() as algo:
         before = columns(algo, 9)  # 45 rows, which is three steps into the seventh episode.
-        assert algo.plan.lend_env(lambda env: env.reset()[0].keys()) == {"a", "b"}
+        assert algo.workers.lend_env(lambda env: env.reset()[0].keys()) == {"a", "b"}
         found = {name: join([before[name], x]) for name, x in columns(algo).items()}
     assert episodes(found["b"]) == {((0, 1, 2), (0, 1, 11), True), ((0, 1, 2), (0, 1, 1), True)}
     np.testing.assert_array_equal(*found["b"].obs)
@@ -119,7 +119,7 @@ def test_a_team_resumes_evaluates_exports_and_is_served(tmp_path):
     assert result["evaluation/agent_reward_mean/w_1"] == 23
     assert "learner/early/loss" in result and "learner/late/loss" not in result
     with tfrl.restore(run) as algo:
-        assert algo.learner.state["updates"] == 1
+        assert algo.policies.updates == 1
         weights = algo.get_weights()
     assert weights["policies/early/head/action/kernel0"].any()
     assert not weights["policies/late/head/action/kernel0"].any()
@@ -154,9 +154,9 @@ def test_a_team_resumes_evaluates_exports_and_is_served(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"algo": "dqn"}, "Use ppo, a2c or pg"),
-        ({"algo": "impala"}, "Use ppo, a2c or pg"),
-        ({"exact_resume": True}, "`exact_resume` does not apply"),
+        ({"algo": "dqn", "data": "logs.csv"}, "holds the episodes of one"),
+        ({"algo": "dqn", "central_critic": True}, "needs `separate_critic` or SAC"),
+        ({"algo": "dqn", "env": Shifts, "replay_capacity": 100}, "12 agents in all games"),
         ({"policies": {"both": "*"}}, "cannot play both 'speaker'"),
         ({"policies": {"one": "speaker"}}, "'listener' to no policy"),
         ({"policies": {"one": "speakr"}}, "matches none of the agents"),
@@ -178,7 +178,7 @@ def test_what_cannot_work_is_refused(settings, message):
 def test_self_play_learns_from_no_move_of_a_past_copy():
     with tiny(env=Volley, self_play=True).build() as algo:
         weights = algo.get_weights()
-        algo.learner.state = {"policies": {"policy": {"updates": 1}}}  # The first copy stays.
+        algo.learner.state["updates"] = 1  # The first copy stays.
         algo.set_weights(weights | {"policies/policy/head/action/bias0": np.array([0, 99.0])})
         fragment = columns(algo, 30)["policy"]
         assert fragment.action[:-1][fragment.mask[:-1]].all()
@@ -213,11 +213,13 @@ def test_an_unreadable_neighbour_does_not_stop_an_export(tmp_path):
 
 
 def test_a_rating_settles_at_the_odds_of_winning_and_the_pool_spans_the_run():
-    league = League(np.zeros(1), 0)
-    league.rate([1, 1, 0, 1] * 500)
+    league = League(np.zeros(1), 0, 0)
+    for outcome in [1, 1, 0, 1] * 500:
+        league.rate(0, outcome)
+        league.rate(1, 0)  # Against another copy.
     assert league.rating == pytest.approx(1200 + 400 * np.log10(3), abs=3)
     for updates in range(1, 401):
-        league.after_update(updates, np.array([updates]))
+        league.follow(updates, np.array([updates]))
     assert [int(x[0]) for x in league.copies] == list(range(0, 400, 32))
 
 
@@ -261,11 +263,11 @@ def test_self_play_finds_the_winning_moves_and_resumes_with_its_pool(tmp_path):
     with tfrl.restore(tmp_path) as algo:
         taken = [algo.policy[x].act(stones)[0] + 1 for x in moves for stones in (moves[x][::2])]
         assert taken == [1, 1, 2]
-        assert algo.plan.league.rating == result["self_play/rating"] > 1250
-        assert len(algo.plan.league.copies) == result["self_play/pool_size"] > 4
+        assert algo.loop.league.rating == result["self_play/rating"] > 1250
+        assert len(algo.loop.league.copies) == result["self_play/pool_size"] > 4
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_worker_that_dies_is_replaced(tmp_path):
     def make(context):
         def die_once():

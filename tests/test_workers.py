@@ -17,16 +17,16 @@ from ray.cluster_utils import Cluster
 
 import tfrl
 from tests.helpers import Faulty, Toy, Traced, same_weights, shake, tiny, train_until_update
-from tfrl.actors.ray_hosts import RayHosts
-from tfrl.actors.ray_private import private_settings
+from tests.sampling import sampled
+from tfrl.cluster.ray_hosts import RayHosts
+from tfrl.cluster.ray_private import private_settings
 from tfrl.learning.batch import unroll
 from tfrl.models.recurrent import GRU
 
 pytestmark = pytest.mark.slow
-thorough = pytest.mark.thorough
 
 APEX = {"learning_starts": 1000, "target_network_update_freq": 100, "min_iter_time_s": 1}
-PLANS = {  # One algorithm for each way of moving data.
+SOURCES = {  # One algorithm for each way of moving data.
     "pg": {"sample_async": True},
     "a3c": {},
     "impala": {},
@@ -64,12 +64,9 @@ class TestOnTheUsersRay:
         assert ray.is_initialized(), "tfrl stopped a Ray that it did not start"
         ray.shutdown()
 
-    @pytest.mark.thorough
-    @pytest.mark.parametrize(
-        "name", ["a3c", "dqn", *(pytest.param(x, marks=thorough) for x in ("pg", "impala", "apex"))]
-    )
+    @pytest.mark.parametrize("name", SOURCES)
     def test_training_goes_on_with_one_worker_and_raises_with_none(self, name):
-        settings = PLANS[name] | {"ignore_worker_failures": True, "max_worker_retries": 1}
+        settings = SOURCES[name] | {"ignore_worker_failures": True, "max_worker_retries": 1}
         with faulty(name, 2, settings, bad_indices=[1]).build() as algo:
             result = algo.train()
             assert result["num_healthy_workers"] == 1 and result["timesteps_total"] > 0
@@ -78,14 +75,12 @@ class TestOnTheUsersRay:
             with pytest.raises(tfrl.WorkerError, match=r"Every worker has failed.*simulator broke"):
                 train_until(algo, lambda result: False)
 
-    @pytest.mark.thorough
     def test_workers_that_are_all_bad_from_the_start_raise(self):
         settings = {"ignore_worker_failures": True, "max_worker_retries": 1}
         config = faulty("impala", 1, settings, bad_indices=[1])
         with config.build() as algo, pytest.raises(tfrl.WorkerError, match="1 retries"):
             algo.train()
 
-    @pytest.mark.thorough
     def test_a_slow_simulator_is_waited_for_and_an_error_comes_with_its_traceback(self):
         sizes = {"rollout_fragment_length": 20, "train_batch_size": 20, "num_envs_per_worker": 1}
         config = faulty(
@@ -100,7 +95,6 @@ class TestOnTheUsersRay:
         assert str(caught.value).startswith("Worker 1 failed: RuntimeError: the simulator broke")
         assert 'helpers.py", line' in str(caught.value)
 
-    @pytest.mark.thorough
     def test_a_constructor_that_fails_is_retried_while_the_rest_train(self, caplog):
         config = faulty(
             "pg", 2, {"ignore_worker_failures": True}, bad_indices=[1], fault="constructor"
@@ -124,7 +118,7 @@ class TestOnTheUsersRay:
                     os.kill(pid, signal.SIGSTOP)
                 else:
                     algo.foreach_env(functools.partial(spoil, fault=fault), remember=False)
-                fragment = algo.plan.gather(4)[0].fragment
+                fragment = sampled(algo, 4)
                 policy = unroll(algo.network, fragment)[0].policy
                 assert policy.log_prob(fragment.action)[:-1].numpy() == pytest.approx(
                     fragment.log_prob[:-1], abs=1e-5
@@ -134,16 +128,14 @@ class TestOnTheUsersRay:
                 assert not set(seeds) & set(algo.foreach_env(lambda env: env.seeds[0]))
                 assert not psutil.pid_exists(pid)
 
-    @pytest.mark.thorough
     def test_a_lost_replay_shard_is_replaced_and_learning_goes_on(self):
         with tiny("apex", num_workers=1).build() as algo:
             train_until_update(algo)
-            ray.kill(algo.plan.shards._slots[0].process.actor)
+            ray.kill(algo.source.shards._slots[0].process.actor)
             train_until(algo, lambda r: r["num_shard_restarts"] == 1)
             enough = algo.learner.state["trained_rows"] + 2000  # More than was in flight.
             train_until(algo, lambda r: r["learner/trained_rows"] > enough)
 
-    @pytest.mark.thorough
     def test_registrations_reach_the_workers_and_a_run_resumes_exactly(self, tmp_path, caplog):
         class Local(GRU):
             pass
@@ -210,7 +202,7 @@ def test_tfrls_own_ray_is_private_and_nothing_outlives_stop(tmp_path):
         assert recovered(1, restarts=0)([algo.train() for _ in range(20)][-1])
         assert algo.foreach_env(ends_a_simulator, remember=False)[0] == -signal.SIGTERM
         algo.foreach_env(lambda env: env.config.update(sleep=1))
-        algo.plan.workers.submit(1, "sample", None, 0, 4, 0)  # Busy for 20 s as it is stopped.
+        algo.workers.pool.submit(1, "sample", None, 4, 0)  # Busy for 20 s as it is stopped.
         started = set(me.children(recursive=True)) - others
         listening = [
             c.laddr.ip for p in started for c in p.net_connections() if c.status == "LISTEN"
@@ -242,7 +234,6 @@ def test_a_ray_that_could_not_be_kept_private_is_not_started(monkeypatch):
     assert not ray.is_initialized()
 
 
-@pytest.mark.thorough
 def test_a_cluster_sees_the_demand_grows_and_then_loses_a_node(monkeypatch):
     wait, added, deadline = RayHosts.wait, [], time.monotonic() + 120
 

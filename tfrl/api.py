@@ -73,8 +73,8 @@ class DTConfig(offline.DTSettings, Buildable):
     """The Decision Transformer."""
 
 
-def add_algorithm(name: str, config: type[Config], learner: str, plan: str) -> None:
-    config.algo, config.learner_class, config.plan_class = name, learner, plan
+def add_algorithm(name: str, config: type[Config], learner: str, source: str) -> None:
+    config.algo, config.learner_class, config.source_class = name, learner, source
     plain.CONFIGS[name] = config
 
 
@@ -82,18 +82,16 @@ def add_model(name: str, config: type[models.ModelConfig], core: str | None) -> 
     models.MODELS[name], registry.BUILT_IN_MODELS[name] = config, core
 
 
-add_algorithm("pg", PGConfig, "tfrl.algos.pg:PGLearner", "tfrl.plans.on_policy:SyncPlan")
-add_algorithm("a2c", A2CConfig, "tfrl.algos.a2c:A2CLearner", "tfrl.plans.on_policy:SyncPlan")
-add_algorithm("a3c", A3CConfig, "tfrl.algos.a3c:A3CLearner", "tfrl.plans.on_policy:GradientPlan")
-add_algorithm("ppo", PPOConfig, "tfrl.algos.ppo:PPOLearner", "tfrl.plans.on_policy:SyncPlan")
-add_algorithm(
-    "impala", IMPALAConfig, "tfrl.algos.impala:IMPALALearner", "tfrl.plans.on_policy:QueuePlan"
-)
-add_algorithm("dqn", DQNConfig, "tfrl.algos.dqn:DQNLearner", "tfrl.plans.off_policy:ReplayPlan")
-add_algorithm("apex", ApexConfig, "tfrl.algos.dqn:DQNLearner", "tfrl.plans.off_policy:ShardedPlan")
-add_algorithm("sac", SACConfig, "tfrl.algos.sac:SACLearner", "tfrl.plans.off_policy:ReplayPlan")
-add_algorithm("bc", BCConfig, "tfrl.algos.bc:BCLearner", "tfrl.plans.offline:ClonePlan")
-add_algorithm("dt", DTConfig, "tfrl.algos.dt:DTLearner", "tfrl.plans.offline:WindowPlan")
+add_algorithm("pg", PGConfig, "tfrl.algos.pg:PGLearner", "tfrl.sources.fresh:Fresh")
+add_algorithm("a2c", A2CConfig, "tfrl.algos.a2c:A2CLearner", "tfrl.sources.fresh:Fresh")
+add_algorithm("a3c", A3CConfig, "tfrl.algos.a3c:A3CLearner", "tfrl.sources.fresh:Gradients")
+add_algorithm("ppo", PPOConfig, "tfrl.algos.ppo:PPOLearner", "tfrl.sources.fresh:Fresh")
+add_algorithm("impala", IMPALAConfig, "tfrl.algos.impala:IMPALALearner", "tfrl.sources.fresh:Queue")
+add_algorithm("dqn", DQNConfig, "tfrl.algos.dqn:DQNLearner", "tfrl.sources.replay:Replayed")
+add_algorithm("apex", ApexConfig, "tfrl.algos.dqn:DQNLearner", "tfrl.sources.replay:Sharded")
+add_algorithm("sac", SACConfig, "tfrl.algos.sac:SACLearner", "tfrl.sources.replay:Replayed")
+add_algorithm("bc", BCConfig, "tfrl.algos.bc:BCLearner", "tfrl.sources.logs:LoggedFragments")
+add_algorithm("dt", DTConfig, "tfrl.algos.dt:DTLearner", "tfrl.sources.logs:LoggedWindows")
 
 add_model("mlp", models.MLPConfig, None)
 add_model("lstm", models.LSTMConfig, "tfrl.models.recurrent:LSTM")

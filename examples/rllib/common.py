@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ray
 
-from tfrl.actors.ray_private import private_settings
+from tfrl.cluster.ray_private import private_settings
 
 
 def main(train, num_cpus):

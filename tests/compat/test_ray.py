@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 def start_ray():
     import ray
 
-    from tfrl.actors.ray_private import private_settings
+    from tfrl.cluster.ray_private import private_settings
 
     with private_settings():
         ray.init("local", num_cpus=3, include_dashboard=False)

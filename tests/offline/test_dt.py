@@ -36,7 +36,7 @@ def scored(algo, batch):
 
 
 def windows(algo, number=0):
-    steps = algo.plan.steps
+    steps = algo.source.steps
     return WindowSampler(steps, np.arange(5), (4, 16), 0).sample(number)
 
 
@@ -119,7 +119,7 @@ def act_through(policy, data, **options):
 def test_acting_equals_the_training_pass_even_past_the_horizon(kind, length):
     data = random_log(ACTIONS[kind])
     algo = build(data, max_seq_len=length)
-    steps = algo.plan.steps
+    steps = algo.source.steps
     batch = WindowSampler(steps, np.array([4]), (length, 99), 0).sample(0)
     assert set(batch.t[-1]) == set(range(12))
 

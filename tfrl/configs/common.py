@@ -77,7 +77,7 @@ class Config(Settings):
     # These three come from the table in `tfrl.api`. The classes are named as `module:Class`.
     algo: ClassVar[str]
     learner_class: ClassVar[str]
-    plan_class: ClassVar[str]
+    source_class: ClassVar[str]
     is_asynchronous: ClassVar[bool] = False
     is_policy_gradient: ClassVar[bool] = False  # Its policy may play better sampled than greedy.
     has_epsilon: ClassVar[bool] = False  # One rate of random actions, which results report.
@@ -352,6 +352,16 @@ class OnlineConfig(Config):
     @property
     def num_samplers(self) -> int:
         return max(self.num_workers, 1)
+
+    @property
+    def worker_indices(self) -> range:
+        """0 is the driver."""
+        return range(1, self.num_workers + 1) or range(1)
+
+    def portable(self) -> Self:
+        """For another process: without the objects that are large, or are sent in other ways."""
+        objects = type(self).model_fields.keys() & {"env", "data", "learner"}
+        return self.model_copy(update=dict.fromkeys(objects))
 
     @property
     def envs_per_sampler(self) -> int:

@@ -1,9 +1,10 @@
-"""Batches of logged steps: windows for a Decision Transformer, and fragments for cloning.
+"""Batches of logged steps: windows for a Decision Transformer, and fragments for all else.
 
 A batch depends on a seed and the update's number alone, so a resumed run draws the same ones.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -139,3 +140,27 @@ class FragmentSampler:
             origins += number * length - from_starts * index.find(origins)[2]
         places = origins + np.arange(length + 1)[:, None]
         return self._steps.as_played(index, places, state, self._has_memory and number == 0)
+
+
+def _transitions(data: Episodes) -> EpisodeIndex:
+    """An episode that was cut off with no final observation loses its last step, since what
+    followed that action is unknown."""
+    has_final_row = data.has_final | data.terminated[data.ends - 1]
+    return EpisodeIndex(data, np.arange(len(data.ends)), has_final_row)
+
+
+def count_rounds(data: Episodes, streams: int, length: int, overlap: int) -> int:
+    return math.ceil((math.ceil(_transitions(data).size / streams) + overlap) / length)
+
+
+def rounds(
+    data: Episodes, task: Task, streams: int, length: int, overlap: int
+) -> Iterator[Fragment]:
+    """All of the data, for replay: `[length + 1, streams]` fragments whose states are empty.
+
+    Each stream reads its share and `overlap` rows more, so no step is lost where two shares meet.
+    """
+    steps, index, state = Steps(data, task), _transitions(data), np.zeros((streams, 0), np.float32)
+    places = np.arange(streams) * index.size // streams + np.arange(length + 1)[:, None]
+    for number in range(count_rounds(data, streams, length, overlap)):
+        yield steps.as_played(index, places + number * length, state, number == 0)

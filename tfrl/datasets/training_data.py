@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tfrl.base.errors import ConfigError, DataError
+from tfrl.configs.common import Config
 from tfrl.configs.off_policy import ReplaySettings
-from tfrl.configs.offline import DTSettings
-from tfrl.datasets import streams, summary
+from tfrl.datasets import sampling, summary
 from tfrl.datasets.episodes import Episodes
 from tfrl.datasets.fitting import bound_actions
 from tfrl.datasets.mapping import DoubtError, MisfitError
@@ -18,16 +18,16 @@ from tfrl.specs.task import MASK_KEY, Task
 _log = logging.getLogger("tfrl")
 
 
-def load(config: Any, task: Task | None) -> tuple[Episodes, Task]:
+def load(config: Config, task: Task | None) -> tuple[Episodes, Task]:
     """The data in the spaces of `task` or else its own, and that task with the data's names."""
-    if config.data is None:
+    if not (logs := config.logs) or logs.data is None:
         raise ConfigError(
             f"{config.algo} learns from logged episodes: give `data`, as --data=PATH."
         )
-    options = {"ignore_keys": config.ignore_keys}
-    if not isinstance(data := config.data, Episodes):
-        data = read(data, task, config.columns, episode_length=config.episode_length, **options)
-    elif config.episode_length or data.columns | config.columns != data.columns:
+    options: dict[str, Any] = {"ignore_keys": config.ignore_keys}
+    if not isinstance(data := logs.data, Episodes):
+        data = read(data, task, logs.columns, episode_length=logs.episode_length, **options)
+    elif logs.episode_length or data.columns | logs.columns != data.columns:
         raise ConfigError("Give `columns` and `episode_length` to Episodes.load instead.")
     elif task:
         data = data.in_spaces(task.obs.space, task.action.space, **options)
@@ -37,7 +37,7 @@ def load(config: Any, task: Task | None) -> tuple[Episodes, Task]:
     for line in summary.describe_columns(data):
         _log.info("%s", line)
     data.require_finished()
-    if data.inferred and config.actions_in_input_normalized:
+    if data.inferred and logs.actions_in_input_normalized:
         raise ConfigError(
             "`actions_in_input_normalized` needs an `env`, whose bounds it scales to."
         )
@@ -45,14 +45,14 @@ def load(config: Any, task: Task | None) -> tuple[Episodes, Task]:
     log["columns"] = data.columns or log["columns"]
     task = Task(data.observation_space, data.action_space, log=log)
     if not data.inferred:
-        options = {"normalized": config.actions_in_input_normalized, "clip": config.clip_actions}
+        options = {"normalized": logs.actions_in_input_normalized, "clip": logs.clip_actions}
         data = dataclasses.replace(
             data, actions=bound_actions(data.actions, task.action, data.source, **options)
         )
     else:
         _log.info("Inferred spaces: %s for observations, %s for actions.", *_spaces(task))
     _check_masks(data, task)
-    if isinstance(config, DTSettings):
+    if config.needs_returns:
         _warn_of_unfinished(data)
     _log.info("Read %d episodes with a mean return of %.4g.", len(data), data.returns.mean())
     return data, task
@@ -106,4 +106,4 @@ def _check_masks(data: Episodes, task: Task) -> None:
 def replay_rows(data: Episodes, config: ReplaySettings) -> int:
     """The room that the data takes in replay."""
     count, length = config.envs_per_sampler * config.num_samplers, config.rollout_fragment_length
-    return streams.count_rounds(data, count, length, config.window_rows) * length * count
+    return sampling.count_rounds(data, count, length, config.window_rows) * length * count

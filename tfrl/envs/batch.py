@@ -17,8 +17,6 @@ class EnvBatch(TimeSteps):
     def __init__(self, task: Task, size: int, info_metrics: Sequence[str]) -> None:
         super().__init__(task, size)
         self.metrics_from = InfoMetrics(info_metrics)
-        self.calls = 0  # Counts calls into environments, for whoever watches for a hang...
-        self.stepping = False  # ...which only this makes suspicious.
 
     def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> None:
         """Moves the `active` environments on by a row. `actions` is `[B, ...]` for each field."""

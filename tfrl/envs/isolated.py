@@ -63,7 +63,7 @@ def generators(holder: Any, path: str = "") -> Iterator[tuple[str, random_state.
     for name, value in getattr(holder, "__dict__", {}).items():
         if isinstance(value, random_state.Generator):
             yield f"{path}/{name}", value
-        elif name == "env" or isinstance(value, gymnasium.Space):
+        elif name in ("env", "aec_env") or isinstance(value, gymnasium.Space):
             yield from generators(value, f"{path}/{name}")
 
 

@@ -1,6 +1,7 @@
 """Environments stepped on several cores, with the results that one process would give."""
 
 import contextlib
+import functools
 import multiprocessing.connection
 import os
 import select
@@ -21,8 +22,9 @@ from tfrl.base import reaper
 from tfrl.base.errors import Error, WorkerError
 from tfrl.base.global_random import Stream
 from tfrl.base.imports import Imports
+from tfrl.configs.common import OnlineConfig
 from tfrl.envs.batch import EnvBatch, LoopBatch
-from tfrl.envs.making import close_env
+from tfrl.envs.making import EnvContext, EnvMaker, close_env, make_envs
 from tfrl.specs.task import Task
 
 _COLUMNS = "reward", "is_first", "is_last", "terminated"
@@ -35,8 +37,8 @@ _IN_ONE = "To keep them all in this process, set num_env_processes=1."
 class Share:
     """Some of the environments, in whichever process holds them."""
 
-    def __init__(self, envs: Sequence[Any]) -> None:
-        self.envs = envs
+    def __init__(self, envs: Sequence[Any], report: Callable[[], None] | None = None) -> None:
+        self.envs, self._report = [_Reporting(x, report) if report else x for x in envs], report
         self.batch: Any = None  # Until it begins.
 
     def begin(self, *args: Any) -> Any:
@@ -49,7 +51,8 @@ class Share:
         return self._rows()
 
     def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
-        return self.batch.foreach(fn) if self.batch else list(map(fn, self.envs))
+        call = (lambda each: each.call(fn)) if self._report else fn
+        return self.batch.foreach(call) if self.batch else list(map(call, self.envs))
 
     def _rows(self) -> Any:
         batch = self.batch
@@ -65,12 +68,13 @@ class Process:
         size: int,
         timeout_s: float = 120.0,
         start_timeout_s: float = 600.0,
+        kind: type = Share,
     ) -> None:
         """`timeout_s` is for each call to one environment, from the first answer on."""
         self.size, self._unanswered = size, 0
         self._limit = "worker_start_timeout_s", start_timeout_s
         self._later_limit = "worker_timeout_s", timeout_s
-        imports, pickled = Imports.here(), cloudpickle.dumps(make_envs)
+        imports, pickled = Imports.here(), cloudpickle.dumps((make_envs, kind))
         paths = os.pathsep.join([*imports.paths, str(Path(__file__).parents[2])])
         self._pipe, theirs = multiprocessing.connection.Pipe()
         with theirs:
@@ -108,6 +112,10 @@ class Process:
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        self.send("foreach", cloudpickle.dumps(fn))
+        return self.receive()
 
     def close(self) -> None:
         self._send(None)  # A simulator that the driver has forked holds the pipe open.
@@ -147,12 +155,9 @@ class _Server:
         self._pipe = pipe
         self._heard_at: float | None = None  # When the driver last had news, if it is waiting.
 
-    def run(self, envs: Sequence[Any]) -> None:
-        share = Share([_Reporting(env, self.report) for env in envs])
-
+    def run(self, share: Any) -> None:
         def foreach(pickled: bytes) -> list[Any]:
-            fn = cloudpickle.loads(pickled)
-            return share.foreach(lambda each: each.call(fn))
+            return share.foreach(cloudpickle.loads(pickled))
 
         methods: dict[str, Any] = {"begin": share.begin, "step": share.step, "foreach": foreach}
         with contextlib.suppress(EOFError, ConnectionError):
@@ -213,10 +218,29 @@ def serve(descriptor: int) -> None:
     imports, pickled = pipe.recv()
     imports.adopt()
     with Stream(0):  # This imports modules, which may draw.
-        make_envs = cloudpickle.loads(pickled)
-    server.run(envs := make_envs())
+        make, kind = cloudpickle.loads(pickled)
+    server.run(kind(envs := make(), server.report))
     for env in envs:
         close_env(env)
+
+
+def share_out(
+    maker: EnvMaker,
+    contexts: Sequence[EnvContext],
+    count: int,
+    config: OnlineConfig,
+    cleanup: contextlib.ExitStack,
+    kind: type = Share,
+) -> tuple[int, list[Process]]:
+    """Among `count` processes: how many of the first are this one's to make, and the others."""
+    own, *others = np.array_split(range(len(contexts)), min(count, len(contexts)))
+    timeouts, processes = (config.worker_timeout_s, config.worker_start_timeout_s), []
+    for share in others:
+        theirs = [contexts[i] for i in share]
+        make = functools.partial(make_envs, maker, theirs, config.imports, config.seed)
+        processes.append(Process(make, len(share), *timeouts, kind))
+        cleanup.callback(processes[-1].close)
+    return len(own), processes
 
 
 class ParallelBatch(EnvBatch):
@@ -248,11 +272,7 @@ class ParallelBatch(EnvBatch):
         self._call("step", calls)
 
     def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
-        results = self._own.foreach(fn)
-        for process in self._processes:
-            process.send("foreach", cloudpickle.dumps(fn))
-            results += process.receive()
-        return results
+        return self._own.foreach(fn) + [x for each in self._processes for x in each.foreach(fn)]
 
     def restart_first(self, seed: int) -> None:
         self._drop(0)

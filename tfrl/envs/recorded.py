@@ -14,7 +14,7 @@ from tfrl.envs.isolated import Isolated, generators
 from tfrl.specs.task import Task
 
 
-class _Rewindable(Isolated):
+class Rewindable(Isolated):
     """An environment, and the states that its generators had just before its last reset."""
 
     def __init__(self, env: Any) -> None:
@@ -25,8 +25,8 @@ class _Rewindable(Isolated):
     def reset(self, **options: Any) -> Any:
         saved, self.rewind_to = self.rewind_to, {}
         if saved:
-            _set_states(self.env, saved)
-        self.before = _states(self.env)
+            self.set_states(saved)
+        self.before = self.states()
         if "seed" not in options:  # With one, the global generators follow from it.
             if "global" in saved:
                 self.stream.restore(saved["global"])
@@ -37,11 +37,19 @@ class _Rewindable(Isolated):
             }
         return super().reset(**options)
 
+    def states(self) -> dict[str, Any]:
+        return {path: random_state.get_state(x) for path, x in generators(self.env)}
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        for path, generator in generators(self.env):
+            if path in states:
+                random_state.set_state(generator, states[path])
+
 
 class RecordedBatch(LoopBatch):
     """Keeps each environment's generators from before its last reset, and its actions since."""
 
-    isolate = _Rewindable
+    isolate = Rewindable
 
     def _begin(self, task: Task, seed: int, info_metrics: Sequence[str]) -> None:
         super()._begin(task, seed, info_metrics)
@@ -62,7 +70,7 @@ class RecordedBatch(LoopBatch):
             self._sums[i] = self._summed(i, self._sums[i])
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        states = [[each.before for each in self._envs], [_states(each.env) for each in self._envs]]
+        states = [[each.before for each in self._envs], [each.states() for each in self._envs]]
         return {
             "seed": np.array(self._seed),
             "was_seeded": np.array(self._was_seeded),
@@ -91,14 +99,10 @@ class RecordedBatch(LoopBatch):
             rows[active] = saved["actions"][starts[active] + t]
             self.step(self._unpacked(rows), active.tolist())
         self.take_episodes()  # Those that had just ended were counted then.
-        if differing := np.flatnonzero(saved["sums"] != self._sums).tolist():
-            raise DataError(
-                f"environment {differing[0]} gave other observations or rewards when its "
-                f"{lengths[differing[0]]} steps were replayed. An episode must depend only on the "
-                "actions, the global generators, and those that it holds, such as `self.np_random`."
-            )
+        for i, total in enumerate(self._sums):
+            require_repeated(total == saved["sums"][i], i, lengths[i])
         for each, states in zip(self._envs, now, strict=True):
-            _set_states(each.env, states)  # One that they share was used in another order just now.
+            each.set_states(states)  # One that they share was used in another order just now.
 
     def _summed(self, i: int, total: int) -> int:
         for column in (*self.obs, self.reward, self.is_last, self.terminated):
@@ -111,11 +115,10 @@ class RecordedBatch(LoopBatch):
         return [x.reshape(-1, *f.shape).astype(f.dtype) for f, x in zip(fields, parts, strict=True)]
 
 
-def _states(env: Any) -> dict[str, Any]:
-    return {path: random_state.get_state(generator) for path, generator in generators(env)}
-
-
-def _set_states(env: Any, states: Mapping[str, Any]) -> None:
-    for path, generator in generators(env):
-        if path in states:
-            random_state.set_state(generator, states[path])
+def require_repeated(is_same: bool, index: int, steps: int) -> None:
+    if not is_same:
+        raise DataError(
+            f"environment {index} gave other observations or rewards when its {steps} steps were "
+            "replayed. An episode must depend only on the actions, the global generators, and "
+            "those that it holds, such as `self.np_random`."
+        )

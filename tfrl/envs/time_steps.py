@@ -13,7 +13,19 @@ from tfrl.specs.task import Task
 _PATIENCE = 20  # Episodes before a key that never appears is taken for a misspelling.
 
 
-class TimeSteps:
+class Stepped:
+    """What another thread may see of environments that are being stepped, or do to them."""
+
+    calls = 0  # Counts calls into environments, for whoever watches for a hang...
+    stepping = False  # ...which only this makes suspicious.
+    abandoned = False  # Ends a round early.
+
+    def check_wanted(self) -> None:
+        if self.abandoned:
+            raise WorkerError("This worker is being stopped.")
+
+
+class TimeSteps(Stepped):
     """Each environment's observation and how it was reached, checked, with its episodes' totals.
 
     An episode's final observation is a row of its own (`is_last`). The action chosen there is
@@ -26,7 +38,6 @@ class TimeSteps:
         self.reward = np.zeros(size)
         self.is_first = np.ones(size, bool)
         self.is_last, self.terminated = np.zeros(size, bool), np.zeros(size, bool)
-        self.abandoned = False  # Set from another thread, to end a round early.
         self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
         self._finished: list[EpisodeStats] = []
 
@@ -53,10 +64,6 @@ class TimeSteps:
             )
             self._finished.append(episode)
             self._returns[i] = self._lengths[i] = 0
-
-    def check_wanted(self) -> None:
-        if self.abandoned:
-            raise WorkerError("This worker is being stopped.")
 
     def take_episodes(self) -> list[EpisodeStats]:
         finished, self._finished = self._finished, []

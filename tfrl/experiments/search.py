@@ -73,7 +73,7 @@ class Search:
                 self._tell(trial)
 
     def run(self) -> None:
-        from tfrl.actors import trials
+        from tfrl.cluster import trials
 
         config = plain.from_plain(self._record["settings"])
         online = config.online

@@ -1,7 +1,7 @@
-"""Replay of sequences: one preallocated ring of rows for each environment."""
+"""Replay of sequences: one preallocated ring of rows for each agent of each environment."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,43 +10,40 @@ import psutil
 from tfrl.base import random_state
 from tfrl.base.errors import ConfigError
 from tfrl.base.schedules import value_at
+from tfrl.configs.off_policy import ReplaySettings
 from tfrl.replay import frames
 from tfrl.replay.priorities import SumTree
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.pictures import can_stack
+from tfrl.specs.roles import Role
 from tfrl.specs.task import Task
 
 _MAX_SHARE = 0.9  # Of a sequence's priority; its mean error is the rest (Kapturowski et al. 2019).
 _LOGGED = -(2**62)  # No worker has such a number, so its first sample makes a break.
 _COLUMNS = ("reward", "is_first", "is_last", "terminated", "action")
+_NOT_BY_ROW = {"recent_errors", "state", "written", "pending"}
 
 
 @dataclasses.dataclass(frozen=True)
 class ReplaySpec:
-    capacity: int
-    workers: Sequence[int]  # The index of each that samples.
-    num_envs: int  # Of each worker.
-    fragment_length: int
-    burn_in: int
-    sequence_length: int
-    n_step: int
+    config: ReplaySettings
     state_size: int
-    stores_state: bool
-    alpha: float
-    beta: Any  # A schedule.
-    seed: int
-    stacked_frames: bool = False
-    learned_reward: bool = False  # Whether fragments have one of their own.
+    role: Role | None = None
 
     @property
-    def window_rows(self) -> int:
-        return self.burn_in + self.sequence_length + self.n_step
+    def seats(self) -> int:
+        """That share the capacity. Any more, where agents are unnamed, get as much again each."""
+        return len(self.role.agents) if self.role else 1
+
+    @property
+    def streams(self) -> int:
+        return self.config.envs_per_sampler * self.config.num_samplers * self.seats
 
     @property
     def ring_rows(self) -> int:
         """Rows in one stream: whole fragments."""
-        fragments = self.capacity // (self.num_envs * len(self.workers)) // self.fragment_length
-        return fragments * self.fragment_length
+        length = self.config.rollout_fragment_length
+        return self.config.replay_capacity // self.streams // length * length
 
 
 class ReplayBatch(NamedTuple):
@@ -59,51 +56,82 @@ class ReplayBatch(NamedTuple):
 class Replay:
     """Holds each row once, and a memory's state only where a window may start.
 
-    A *stream* is one environment's rows in order, so a window can span fragments. A window starts
-    at each multiple of `sequence_length`. It can be drawn from when its last row is written until
-    its first is overwritten, and never if the stream has a break inside it.
+    A *stream* is the rows of one seat of one environment, in order, so a window can span
+    fragments. A window starts at each multiple of `sequence_length`. It can be drawn from when its
+    last row is written until its first is overwritten, and never if it has a break inside it.
     """
 
     def __init__(self, index: int, launch: int, spec: ReplaySpec, task: Task, shards: int) -> None:
         """Takes the workers whose own index leaves `index` when divided by `shards`."""
-        workers = [worker for worker in spec.workers if worker % shards == index]
-        self._spec, self._workers = spec, {worker: i for i, worker in enumerate(workers)}
-        self._envs, self._stride, self._ring = spec.num_envs, spec.sequence_length, spec.ring_rows
-        self._random = np.random.default_rng([spec.seed, 3, launch])
-        shapes = _shapes(spec, task, len(workers))
-        self._arrays = {name: np.zeros(*layout) for name, layout in shapes.items()}
-        arrays = self._arrays
-        self._obs = [array for name, array in arrays.items() if name.startswith("obs")]
-        self._columns = _column_names(spec)
-        self._frames = None
-        if spec.stacked_frames:
-            self._frames = frames.Frames(arrays["frames"], arrays["frames_back"])
-        self._tree = SumTree(len(workers) * self._envs * self._ring // self._stride)
-        # For each worker: rows written, the start of its next window, and its last sample's number.
-        self._written, self._pending = np.zeros((2, len(workers)), np.int64)
-        self._numbers = np.full(len(workers), -1)
+        self._spec, self._config, self._task = spec, (config := spec.config), task
+        workers = [worker for worker in config.worker_indices if worker % shards == index]
+        self._workers = {worker: i for i, worker in enumerate(workers)}
+        self._envs, self._stride = config.envs_per_sampler, config.sequence_length
+        self._ring, self._a_seat = spec.ring_rows, len(workers) * self._envs  # Streams.
+        self._alpha = config.priority_alpha if config.prioritized_replay else 0
+        self._random = np.random.default_rng([config.seed or 0, 3, launch])
+        self._numbers = np.full(len(workers), -1)  # Of each worker's last piece.
         self._largest = np.ones(())  # Error so far: what a window without one starts at.
+        self._arrays, self._tree = dict[str, np.ndarray](), SumTree(1)
+        self._make_room(spec.seats * self._a_seat)
+
+    def _make_room(self, streams: int) -> None:
+        """For so many in all. What is stored stays."""
+        before, priorities = self._arrays, self._tree.values
+        shapes = _shapes(self._spec, self._task, streams)
+        self._arrays = arrays = {name: np.zeros(*layout) for name, layout in shapes.items()}
+        for name, array in before.items():
+            arrays[name][: len(array)] = array
+        self._tree = SumTree(streams * self._ring // self._stride)
+        self._tree.set(np.arange(len(priorities)), priorities)
+        self._obs = [array for name, array in arrays.items() if name.startswith("obs")]
+        self._written, self._pending = arrays["written"], arrays["pending"]
+        self._frames = None
+        if self._config.stacked_frames:
+            self._frames = frames.Frames(arrays["frames"], arrays["frames_back"])
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays.values()) + self._tree.nbytes
 
-    def add(self, fragment: Fragment, source: tuple[int, int], errors: Any = None) -> int:
-        """Stores one round of a worker, and gives `filled()`.
+    def add(self, fragment: Fragment, origin: tuple[int, int], errors: Any = None) -> int:
+        """Stores a worker's piece, and gives `filled()`.
 
         `errors`, `[T, B]`, are first TD errors; without them, windows start at the top priority.
         """
-        worker, length = self._workers[source[0]], len(fragment.reward) - 1
-        if source[1] != self._numbers[worker] + 1:  # A new worker, or a lost sample: a break.
-            self._pending[worker] = self._written[worker]
+        (index, number), envs = origin, self._envs
+        worker = self._workers[index]
+        if number != self._numbers[worker] + 1:  # A new worker, or a lost sample: a break.
+            own = np.arange(len(self._written)) % self._a_seat // envs == worker
+            self._pending[own] = self._written[own]
             if self._frames and not fragment.is_first[0].all():  # The next stacks lack frames.
-                self._pending[worker] += -(-self._frames.depth // self._stride) * self._stride
-        self._numbers[worker] = source[1]
-        streams = worker * self._envs + np.arange(self._envs)[:, None]
-        rows = self._written[worker] + np.arange(length)
-        self._tree.set(self._slots(streams, rows[:: self._stride]).ravel(), 0)
+                self._pending[own] += -(-self._frames.depth // self._stride) * self._stride
+        self._numbers[worker] = number
+        seat, env = np.divmod(fragment.env_id - index * envs, envs * self._config.num_samplers)
+        streams = seat.astype(int) * self._a_seat + worker * envs + env
+        while streams.max() >= len(self._written):
+            self._make_room(2 * len(self._written))
+        left = np.arange(fragment.width)
+        while len(left):  # Each pass takes every stream's earliest column that is left.
+            firsts = np.unique(streams[left], return_index=True)[1]
+            which = slice(None) if len(firsts) == fragment.width else left[firsts]
+            own_errors = None if errors is None else errors[:, which]
+            self._write(streams[which], fragment.columns(which), own_errors)
+            left = np.delete(left, firsts)
+        return self.filled()
 
-        pairs = [(self._arrays[name], getattr(fragment, name)) for name in self._columns]
+    def add_logged(self, fragment: Fragment) -> None:
+        """Stores the next round of logged steps, with a column for every stream."""
+        self._numbers[:] = _LOGGED
+        self._write(np.arange(fragment.width), fragment, None)
+
+    def _write(self, which: np.ndarray, fragment: Fragment, errors: Any) -> None:
+        """One column to each of the streams `which`."""
+        streams, length = which[:, None], len(fragment.reward) - 1
+        rows = self._written[streams] + np.arange(length)
+        self._tree.set(self._slots(streams, rows[:, :: self._stride]).ravel(), 0)
+
+        pairs = [(self._arrays[name], x) for name, x in _columns(fragment, self._task).items()]
         if self._frames:
             (stacks,), is_first = fragment.obs, fragment.is_first
             frames.require_stacks(stacks, is_first)
@@ -113,58 +141,51 @@ class Replay:
         for array, column in pairs:
             array[streams, rows % self._ring] = column[:-1].swapaxes(0, 1)
         if "state" in self._arrays:
-            self._arrays["state"][self._slots(streams[:, 0], rows[0])] = fragment.state
+            self._arrays["state"][self._slots(which, rows[:, 0])] = fragment.state
         recent = self._arrays["recent_errors"]
         recent[streams, rows % recent.shape[1]] = self._largest if errors is None else errors.T
-        self._written[worker] += length
+        self._written[which] += length
 
-        last_start = self._written[worker] - self._spec.window_rows
-        starts = np.arange(self._pending[worker], last_start + 1, self._stride)
-        if len(starts):
-            self._pending[worker] = starts[-1] + self._stride
-            keys = np.stack([x.ravel() for x in np.broadcast_arrays(streams, starts)])
+        spare = self._written[streams] - self._pending[streams] - self._config.window_rows
+        whole = np.arange(0, spare.max() + 1, self._stride) <= spare  # Windows that now are.
+        if whole.any():
+            column, count = np.nonzero(whole)
+            keys = np.stack([which[column], self._pending[which[column]] + count * self._stride])
+            self._pending[which] += whole.sum(1) * self._stride
             self.update(keys, recent[keys[0], self._learned_rows(keys) % recent.shape[1]])
-        return self.filled()
-
-    def add_logged(self, fragment: Fragment, number: int) -> None:
-        """Stores round `number` of logged steps, with a column for every stream."""
-        for worker, i in self._workers.items():
-            own = fragment.columns(slice(i * self._envs, (i + 1) * self._envs))
-            self.add(own, (worker, _LOGGED + number))
 
     def filled(self) -> int:
         """The rows written so far, or 0 while no window can be drawn."""
-        return 0 if self._tree.is_empty() else int(self._written.sum()) * self._envs
+        return 0 if self._tree.is_empty() else int(self._written.sum())
 
     def sample(self, count: int, timesteps: int) -> ReplayBatch:
         slots = self._tree.draw(count, self._random)
         streams, first = np.divmod(slots * self._stride, self._ring)
-        rows = (
-            streams * self._ring + (first + np.arange(self._spec.window_rows)[:, None]) % self._ring
-        )
+        ahead = np.arange(self._config.window_rows)[:, None]
+        rows = streams * self._ring + (first + ahead) % self._ring
 
         def take(array: np.ndarray) -> np.ndarray:
             return array.reshape(-1, *array.shape[2:]).take(rows, 0)
 
         states, size = self._arrays.get("state"), self._spec.state_size
-        newest = self._written[streams // self._envs] - 1
+        newest = self._written[streams] - 1
         keys = np.stack([streams, newest - (newest - first) % self._ring])
-        columns = {name: take(self._arrays[name]) for name in self._columns}
-        extras = {name: columns.pop(name) for name in self._columns[len(_COLUMNS) :]}
+        columns = {name: take(self._arrays[name]) for name in _COLUMNS}
         obs = tuple(map(take, self._obs))
         if self._frames:
-            obs = (self._frames.read(streams, keys[1] + np.arange(len(rows))[:, None]),)
+            obs = (self._frames.read(streams, keys[1] + ahead),)
         windows = Fragment(
             obs=obs,
             **columns,
             log_prob=np.zeros(rows.shape, np.float32),
             mask=~columns["is_last"],
-            extras=extras,
+            extras={name: take(self._arrays[name]) for name in self._task.extras},
             state=np.zeros((count, size), np.float32) if states is None else states[slots],
             env_id=streams,
         )
         priorities = self._tree.values[slots]
-        importance = (priorities.min() / priorities) ** value_at(self._spec.beta, timesteps)
+        beta = value_at(self._config.priority_beta, timesteps)
+        importance = (priorities.min() / priorities) ** beta
         return ReplayBatch(windows, importance, keys, self.get_generator())
 
     def get_generator(self) -> Any:
@@ -175,14 +196,14 @@ class Replay:
 
     def update(self, keys: np.ndarray, errors: np.ndarray) -> None:
         """Sets the priorities of windows still here, from TD errors `[sequence_length, N]`."""
-        present = keys[1] >= self._written[keys[0] // self._envs] - self._ring
+        present = keys[1] >= self._written[keys[0]] - self._ring
         keys, errors = keys[:, present], errors[:, present]
         real = ~self._arrays["is_last"][keys[0], self._learned_rows(keys) % self._ring]
         errors = np.where(real & np.isfinite(errors), np.minimum(errors, 1e6), 0)
         mean = errors.sum(0) / np.maximum(real.sum(0), 1)
         error = _MAX_SHARE * errors.max(0) + (1 - _MAX_SHARE) * mean
         self._largest[...] = error.max(initial=self._largest)
-        self._tree.set(self._slots(*keys), real.any(0) * (error + 1e-6) ** self._spec.alpha)
+        self._tree.set(self._slots(*keys), real.any(0) * (error + 1e-6) ** self._alpha)
 
     def contents(self) -> dict[str, np.ndarray]:
         """Everything that `load` needs, less the rows that were never written; not copies."""
@@ -190,6 +211,9 @@ class Replay:
 
     def load(self, contents: Mapping[str, np.ndarray]) -> int:
         """Takes another replay's contents if they fit, and gives `filled()`."""
+        role, streams = self._spec.role, len(contents.get("written", ()))
+        while role and role.patterns and streams > len(self._written):
+            self._make_room(2 * len(self._written))
         # The rings may be whole, or end at the last row that was written.
         for rows in None, int(np.max(contents.get("written", 0))):
             own = self._views(rows)
@@ -203,57 +227,65 @@ class Replay:
     def _views(self, rows: int | None) -> dict[str, np.ndarray]:
         """With each stream cut after so many `rows`."""
         views = dict(self._arrays)
-        for name in views.keys() - {"recent_errors", "state"}:
+        for name in views.keys() - _NOT_BY_ROW:
             views[name] = views[name][:, :rows]
         if "state" in views and rows is not None:
             by_stream = views["state"].reshape(len(views["reward"]), self._ring // self._stride, -1)
             views["state"] = by_stream[:, : -(-rows // self._stride)]
-        counters = {"written": self._written, "largest": self._largest}
-        counters |= {"pending": self._pending, "numbers": self._numbers}
+        counters = {"largest": self._largest, "numbers": self._numbers}
         return views | counters | {"priorities": self._tree.values}
 
     def _slots(self, streams: np.ndarray, starts: np.ndarray) -> np.ndarray:
         return (streams * self._ring + starts % self._ring) // self._stride
 
     def _learned_rows(self, keys: np.ndarray) -> np.ndarray:
-        return keys[1] + self._spec.burn_in + np.arange(self._stride)[:, None]
+        return keys[1] + self._config.burn_in_rows + np.arange(self._stride)[:, None]
 
 
-def require_room(spec: ReplaySpec, task: Task, machines: int = 1) -> None:
+def require_room(spec: ReplaySpec, task: Task, machines: float = 1) -> None:
     """Refuses a replay that memory cannot hold, before any of it is made."""
-    if spec.stacked_frames and not can_stack(task):
+    config, capacity = spec.config, spec.config.replay_capacity
+    if config.stacked_frames and not can_stack(task):
         raise ConfigError(
             f"`stacked_frames` needs one array with the frames along its first axis, not "
             f"{task.obs.space}. Leave it out."
         )
-    shapes = _shapes(spec, task, len(spec.workers)).values()
+    least = spec.streams * (config.window_rows + 2 * config.rollout_fragment_length)
+    if capacity < least:
+        raise ConfigError(
+            f"`replay_capacity` ({capacity}) must be at least {least}, to hold a window of "
+            f"{config.window_rows} steps for each of a policy's {spec.streams} agents in all games."
+        )
+    shapes = _shapes(spec, task, spec.streams).values()
     needed = sum(np.prod(shape, dtype=float) * np.dtype(dtype).itemsize for shape, dtype in shapes)
-    needed += 4.3 * spec.capacity / spec.sequence_length  # Priorities.
+    needed += 4.3 * capacity / config.sequence_length  # Priorities.
     free = psutil.virtual_memory().available * machines
     if needed > free:
         raise ConfigError(
-            f"Replay of {spec.capacity:,} steps needs {needed:,.0f} bytes "
-            f"({needed / 1e9:.1f} GB), and {free / 1e9:.1f} GB of memory is free. Lower "
-            f"`replay_capacity` to {int(0.8 * spec.capacity * free / needed):,} or less."
+            f"Replay of {capacity:,} steps needs {needed:,.0f} bytes ({needed / 1e9:.1f} GB), and "
+            f"{free / 1e9:.1f} GB of memory is free for it. Lower `replay_capacity` to "
+            f"{int(0.8 * capacity * free / needed):,} or less."
         )
 
 
-def _column_names(spec: ReplaySpec) -> tuple[str, ...]:
-    return _COLUMNS + ("learned_reward",) * spec.learned_reward
+def _columns(fragment: Fragment, task: Task) -> dict[str, np.ndarray]:
+    """What is stored of each row, besides its observation."""
+    own = {name: getattr(fragment, name) for name in _COLUMNS}
+    return own | {name: fragment.extras[name] for name in task.extras}
 
 
-def _shapes(spec: ReplaySpec, task: Task, workers: int) -> dict[str, tuple[tuple[int, ...], Any]]:
+def _shapes(spec: ReplaySpec, task: Task, streams: int) -> dict[str, tuple[tuple[int, ...], Any]]:
     """Each array's shape and type."""
-    streams, ring = workers * spec.num_envs, spec.ring_rows
-    like = Fragment.zeros(task, 0, 0, 0)
+    config, ring, like = spec.config, spec.ring_rows, Fragment.zeros(task, 0, 0, 0)
     columns = dict(zip((field.name for field in task.obs.fields), like.obs, strict=True))
-    columns = {} if spec.stacked_frames else columns
-    columns |= {name: getattr(like, name) for name in _column_names(spec)}
+    columns = ({} if config.stacked_frames else columns) | _columns(like, task)
     shapes = {name: ((streams, ring, *x.shape[2:]), x.dtype) for name, x in columns.items()}
-    if spec.stacked_frames:
+    if config.stacked_frames:
         shapes |= frames.shapes(task.obs.fields[0], streams, ring)
-    if spec.stores_state:
-        shapes["state"] = ((streams * ring // spec.sequence_length, spec.state_size), np.float32)
+    if config.model.has_memory:
+        shapes["state"] = ((streams * ring // config.sequence_length, spec.state_size), np.float32)
     # Errors wait here until the windows that they belong to are whole.
-    waiting = spec.window_rows + spec.fragment_length
-    return shapes | {"recent_errors": ((streams, waiting), np.float32)}
+    waiting = config.window_rows + config.rollout_fragment_length
+    shapes["recent_errors"] = (streams, waiting), np.float32
+    # Each stream's cursors: the rows written, and the start of its next window.
+    return shapes | dict.fromkeys(["written", "pending"], ((streams,), np.int64))

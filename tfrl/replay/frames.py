@@ -30,10 +30,10 @@ class Frames:
     def write(
         self, streams: np.ndarray, rows: np.ndarray, stacks: np.ndarray, is_first: np.ndarray
     ) -> None:
-        """`streams` is `[B, 1]`, `rows` `[T]` counts of rows, and the rest `[B, T, ...]`."""
+        """`streams` is `[B, 1]`, `rows` `[B, T]` counts of rows, and the rest `[B, T, ...]`."""
         ring = self._back.shape[1]
-        before = self._back[streams, (rows[0] - 1) % ring].astype(int)
-        starts = np.maximum.accumulate(np.where(is_first, rows, rows[0] - 1 - before), 1)
+        before = self._back[streams, (rows[:, :1] - 1) % ring].astype(int)
+        starts = np.maximum.accumulate(np.where(is_first, rows, rows[:, :1] - 1 - before), 1)
         self._back[streams, rows % ring] = np.minimum(rows - starts, self.depth - 1)
         self._frames[streams, rows % self._frames.shape[1]] = stacks[:, :, -1]
 

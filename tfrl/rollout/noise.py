@@ -33,10 +33,11 @@ class HeldNoise:
     def is_searching(self) -> np.ndarray:
         return self.stages != DONE
 
-    def hold(self, noise: np.ndarray, random: np.random.Generator) -> None:
-        """Changes `[T, B, N]` in place."""
+    def hold(self, noise: np.ndarray, random: np.random.Generator, columns: Any = None) -> None:
+        """Changes `[T, B, N]` in place. In games, `columns` are the `env_id` of each."""
         if self.is_searching.any():
-            keeps = (random.random(noise.shape[:2]) < _KEEP) & self.is_searching
+            envs = slice(None) if columns is None else columns % len(self.stages)
+            keeps = (random.random(noise.shape[:2]) < _KEEP) & self.is_searching[envs]
             for t in range(1, len(noise)):
                 noise[t, keeps[t]] = noise[t - 1, keeps[t]]
 
@@ -51,4 +52,4 @@ class HeldNoise:
         found = (fragment.terminated | (fragment.reward > 0)).any(0)
         varied = np.ma.masked_array(fragment.reward, fragment.is_first).ptp(0) > 0
         stages = np.select([found, np.ma.filled(varied, False)], [DONE, SEARCHING], BLANK)
-        np.maximum.at(self.stages, fragment.env_id, stages)
+        np.maximum.at(self.stages, fragment.env_id % len(self.stages), stages)

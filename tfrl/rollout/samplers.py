@@ -1,45 +1,79 @@
-"""A sampler fills a fragment: with a call to the policy at each step, or all inside the graph."""
+"""A sampler fills fragments: with a call to the policy at each step, or all inside the graph."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl.base.errors import DataError
+from tfrl.configs.common import OnlineConfig
 from tfrl.envs.batch import EnvBatch
 from tfrl.envs.graph import GraphEnv
 from tfrl.envs.time_steps import TimeSteps
 from tfrl.models.actor import Actor
 from tfrl.ops.compiling import Compiled
 from tfrl.rollout.noise import HeldNoise
-from tfrl.rollout.spec import WorkerSpec
+from tfrl.rollout.spec import Sample
 from tfrl.specs.fragment import Fragment
+
+Filled = list[tuple[str, Fragment]]  # Each with its policy's name, in order of time.
 
 
 class Sampler:
-    carry: Any  # The tensors that one round hands to the next, each `[B, ...]`.
+    match = 0  # Of self-play.
 
-    def __init__(
-        self, spec: WorkerSpec, network: Actor, rows: Any, random: np.random.Generator
-    ) -> None:
-        self.spec, self.network, self.rows, self.random = spec, network, rows, random
-        self.noise = HeldNoise(rows.size, spec.hold_noise)
+    def __init__(self, config: OnlineConfig, rows: Any, random: np.random.Generator) -> None:
+        self.config, self.rows, self.random = config, rows, random
+        self.noise = HeldNoise(rows.size, config.holds_noise)
         self.steps = 0  # Rows so far, for error messages.
-        self.env_seconds = 0.0  # In all; the rest of a round is acting.
 
-    def run(self, active: Sequence[int]) -> Fragment:
-        """The next T rows of the `active` environments. The rest stand still."""
+    def run(self, active: Sequence[int], sample: Sample) -> Filled:
+        """Moves the `active` environments on by T rows, and counts them in `sample`."""
         raise NotImplementedError
 
-    def progress(self) -> int | None:
-        """A number that stays the same only while one call to an environment lasts."""
-        return None
+    def carried(self) -> dict[str, np.ndarray]:
+        """Copies of what one round hands to the next."""
+        raise NotImplementedError
 
-    def envs_changed(self) -> None:
-        """Called after a user's function has had the environments."""
+    def carry_on(self, carried: Mapping[str, np.ndarray]) -> None:
+        raise NotImplementedError
+
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        return self.rows.foreach(fn)
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """Its block may play in the first environment, whose episode is cut short, uncounted."""
+        try:
+            yield
+        finally:
+            self.rows.restart_first(int(self.random.integers(2**30)))
+
+    def compiled(self, fn: Callable[..., Any]) -> Compiled:
+        return Compiled(fn, compile=self.config.compile, xla=self.config.xla)
+
+
+class _InStep(Sampler):
+    """One agent in each environment, so that a round fills a whole column of each."""
+
+    carry: Any  # Tensors, each `[B, ...]`.
+
+    def carried(self) -> dict[str, np.ndarray]:
+        return {str(i): np.array(x) for i, x in enumerate(tf.nest.flatten(self.carry))}
+
+    def carry_on(self, carried: Mapping[str, np.ndarray]) -> None:
+        leaves = [tf.constant(carried[str(i)]) for i in range(len(carried))]
+        self.carry = tf.nest.pack_sequence_as(self.carry, leaves)
+
+    def _counted(self, fragment: Fragment, sample: Sample) -> Filled:
+        sample.episodes += self.rows.take_episodes()
+        sample.steps += fragment.count_steps()
+        sample.reward += float(fragment.reward[1:].sum(dtype=np.float64))
+        return [("", fragment)]
 
     def _merged(self, active: Sequence[int], new: Any, old: Any) -> Any:
         """`new` for the active environments, and `old` for the rest."""
@@ -54,18 +88,18 @@ class Sampler:
         return tf.nest.map_structure(merge, new, old)
 
 
-class PythonSampler(Sampler):
+class PythonSampler(_InStep):
     rows: EnvBatch
 
     def __init__(
-        self, spec: WorkerSpec, network: Actor, rows: EnvBatch, random: np.random.Generator
+        self, config: OnlineConfig, network: Actor, rows: EnvBatch, random: np.random.Generator
     ) -> None:
-        super().__init__(spec, network, rows, random)
-        self._act = Compiled(functools.partial(act_on, network), compile=spec.compile, xla=spec.xla)
+        super().__init__(config, rows, random)
+        self.network, self._act = network, self.compiled(functools.partial(act_on, network))
         self.carry = tf.constant(network.initial_state(rows.size))
 
-    def run(self, active: Sequence[int]) -> Fragment:
-        rows, length, state = self.rows, self.spec.fragment_length, self.carry
+    def run(self, active: Sequence[int], sample: Sample) -> Filled:
+        rows, length, state = self.rows, self.config.rollout_fragment_length, self.carry
         fragment = Fragment.zeros(rows.task, length + 1, rows.size, 0)._replace(state=state.numpy())
         # One array for the small inputs, since each argument of a call has its price.
         signals = self.random.random((length, rows.size, 2 + self.network.noise_size), np.float32)
@@ -79,14 +113,12 @@ class PythonSampler(Sampler):
             self.steps += 1
             began = time.perf_counter()
             rows.step([leaf.numpy() for leaf in actions], active)
-            self.env_seconds += time.perf_counter() - began
+            sample.env_seconds += time.perf_counter() - began
         self._record(fragment, length)
         fragment.mask[:] = ~fragment.is_last
         self.carry = self._merged(active, state, self.carry)
-        return fragment if len(active) == rows.size else fragment.columns(active)
-
-    def progress(self) -> int | None:
-        return self.rows.calls if self.rows.stepping else None
+        fragment = fragment if len(active) == rows.size else fragment.columns(active)
+        return self._counted(fragment, sample)
 
     def _record(self, fragment: Fragment, t: int) -> None:
         rows = self.rows
@@ -107,24 +139,23 @@ def act_on(
     return [step.state, chosen, *network.actions.to_tensors(step.action)]
 
 
-class GraphSampler(Sampler):
+class GraphSampler(_InStep):
     """One instance of the environment stands for all of them."""
 
     def __init__(
-        self, spec: WorkerSpec, network: Actor, env: GraphEnv, random: np.random.Generator
+        self, config: OnlineConfig, network: Actor, env: GraphEnv, random: np.random.Generator
     ) -> None:
-        size = spec.num_envs
-        super().__init__(spec, network, TimeSteps(network.task.full, size), random)
-        self._env = env
-        self.envs_changed()
+        size = config.envs_per_sampler
+        super().__init__(config, TimeSteps(network.task.full, size), random)
+        self.network, self._env, self._unroll = network, env, self.compiled(self._loop)
         world = env.initial(tf.constant(random.random((size, env.noise_size), np.float32)))
         network.task.full.obs.flatten(env.observe(world), (size,))  # Names a wrong key or shape.
         no = np.zeros(size, bool)
         reached = (np.zeros(size, np.float32), ~no, no, no)  # reward, is_first, is_last, terminated
         self.carry = (world, np.zeros(size, np.int32), reached, network.initial_state(size))
 
-    def run(self, active: Sequence[int]) -> Fragment:
-        rows, length = self.rows, self.spec.fragment_length
+    def run(self, active: Sequence[int], sample: Sample) -> Filled:
+        rows, length = self.rows, self.config.rollout_fragment_length
         shape = (length, rows.size, self.network.noise_size + self._env.noise_size)
         noise = self.random.random(shape, np.float32)
         self.noise.hold(noise[..., : self.network.noise_size], self.random)
@@ -138,11 +169,14 @@ class GraphSampler(Sampler):
                 column[which] = leaf[t]
             rows.record(which, fragment.reward[t], fragment.terminated[t], fragment.is_last[t], {})
         require_finite(fragment.log_prob)
-        return fragment
+        return self._counted(fragment, sample)
 
-    def envs_changed(self) -> None:
-        """A trace holds the environment's attributes as constants, so trace again."""
-        self._unroll = Compiled(self._loop, compile=self.spec.compile, xla=self.spec.xla)
+    def foreach(self, fn: Callable[[Any], Any]) -> list[Any]:
+        self._unroll = self.compiled(self._loop)  # A trace holds its attributes as constants.
+        return [fn(self._env)]
+
+    def lending(self) -> Any:
+        return contextlib.nullcontext()  # The episodes are the sampler's own.
 
     def _loop(self, carry: Any, noise: tf.Tensor) -> tuple[Any, Fragment]:
         length, start = noise.shape[0], carry[3]

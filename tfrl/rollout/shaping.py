@@ -3,8 +3,8 @@
 import numpy as np
 
 from tfrl.base.schedules import value_at
+from tfrl.configs.common import OnlineConfig
 from tfrl.rollout.novelty import Novelty
-from tfrl.rollout.spec import WorkerSpec
 from tfrl.specs.fragment import Fragment
 
 
@@ -17,12 +17,11 @@ def clipped(rewards: np.ndarray, bound: bool | float) -> np.ndarray:
 class Shaping:
     """Gives fragments a `learned_reward`. Their `reward`, which a policy may read, stays raw."""
 
-    def __init__(self, spec: WorkerSpec, observation_size: int) -> None:
-        self._clip, self._weight = spec.clip_rewards, spec.exploration_bonus
-        self._novelty = (
-            Novelty(observation_size, spec.num_envs, spec.seed) if self._weight else None
-        )
-        self._last = np.zeros(spec.num_envs, np.float32)  # Of row T, which is the next row 0.
+    def __init__(self, config: OnlineConfig, columns: int, observation_size: int) -> None:
+        self._clip, self._weight = config.clip_rewards, config.exploration_bonus
+        seed = config.seed or 0
+        self._novelty = Novelty(observation_size, columns, seed) if self._weight else None
+        self._last = np.zeros(columns, np.float32)  # Of row T, which is the next row 0.
         self._range = np.zeros(2)  # Of the rewards so far.
 
     def __call__(self, fragment: Fragment, timesteps: int) -> Fragment:

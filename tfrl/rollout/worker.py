@@ -1,67 +1,88 @@
-"""Samples with a copy of the policy. A plain class: the pool decides where it runs."""
+"""Samples with a copy of each policy. A plain class: the pool decides where it runs."""
 
 import contextlib
-import functools
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from gymnasium.vector import VectorEnv
 
 from tfrl.base import random_state, registry
 from tfrl.base.errors import ConfigError, DataError
+from tfrl.configs.common import OnlineConfig
 from tfrl.envs import graph
-from tfrl.envs.batch import EnvBatch, LoopBatch, VectorBatch
-from tfrl.envs.making import EnvContext, close_env, make_env, make_envs, require_distinct
-from tfrl.envs.processes import ParallelBatch, Process
+from tfrl.envs.batch import LoopBatch, VectorBatch
+from tfrl.envs.making import close_env, make_env, require_distinct
+from tfrl.envs.processes import ParallelBatch, Process, Share, share_out
 from tfrl.envs.recorded import RecordedBatch
+from tfrl.envs.tables import GameBatch, Rules, Tables
+from tfrl.envs.time_steps import InfoMetrics
 from tfrl.envs.vector import FirstOfVector
 from tfrl.ops.weights import WeightVector, named_variables, prefixed
 from tfrl.rollout.env_schedule import EnvSchedule
 from tfrl.rollout.noise import least_epsilon
 from tfrl.rollout.samplers import GraphSampler, PythonSampler, Sampler
+from tfrl.rollout.seats import GameSampler
 from tfrl.rollout.shaping import Shaping
-from tfrl.rollout.spec import WorkerSpec
-from tfrl.specs.episode import EpisodeStats
-from tfrl.specs.fragment import Fragment, join
+from tfrl.rollout.spec import Piece, PolicySpec, Sample, Weights, WorkerSpec
+from tfrl.specs.fragment import Columns, Fragment, part_of
 
 
-class Sample(NamedTuple):
-    fragment: Fragment
-    episodes: list[EpisodeStats]
-    source: tuple[int, int]  # The worker's index, and a number that only a break makes skip.
-    version: int  # Of the weights that acted.
-    result: Any  # Of the worker's job, if it has one.
-    env_seconds: float
-    act_seconds: float  # All else that the worker did.
-    generator: Any  # Its state afterwards, for a checkpoint.
-    stages: list[int]  # Of each environment's search; see `HeldNoise`.
+class _Player:
+    """One policy's actor, and its columns on their way to the driver."""
+
+    def __init__(self, config: OnlineConfig, spec: PolicySpec, index: int, launch: int) -> None:
+        self.policy, self.actor = spec.policy, spec.make_actor()
+        self._config, self._index, self._width = config, index, spec.width
+        self._job: Any = None
+        weights: Mapping = named_variables(self.actor)
+        if spec.make_job:
+            self._job, weights = spec.make_job(self.actor)
+        self.weights, self.version, self.number = WeightVector(weights), -1, launch << 32
+        self.held, self._shaping = Columns(), None
+        if config.shapes_rewards:
+            columns = config.envs_per_sampler * (self.policy.role.seats if self.policy.role else 1)
+            size = sum(field.size for field in self.policy.task.full.obs.fields)
+            self._shaping = Shaping(config, columns, size)
+
+    def add(self, fragment: Fragment, timesteps: int) -> None:
+        if self.policy.is_trained:
+            self.held.add(self._shaping(fragment, timesteps) if self._shaping else fragment)
+
+    def pieces(self, timesteps: int) -> Iterator[Piece]:
+        envs, workers = self._config.envs_per_sampler, self._config.num_samplers
+        while fragment := self.held.take(self._width or self.held.width):
+            seat, env = np.divmod(fragment.env_id, envs)
+            fragment = fragment._replace(env_id=(seat * workers + self._index) * envs + env)
+            result = self._job(fragment, timesteps) if self._job else None
+            self.number += 1
+            origin = self._index, self.number
+            yield Piece(self.policy.name, fragment, origin, self.version, result)
+
+    def shaped(self) -> dict[str, np.ndarray]:
+        own = self._shaping.arrays() if self._shaping else {}
+        return prefixed(f"{self.policy.prefix}shaping", own)
 
 
 class Worker:
     def __init__(self, index: int, launch: int, spec: WorkerSpec) -> None:
         """No two launches of a run share any seed."""
-        self.index, self.launch, self.spec = index, launch, spec
-        for module in spec.imports:
+        self.index, self.spec, config = index, spec, spec.config
+        for module in config.imports:
             registry.import_module(module)
-        self.network = spec.make_actor()
-        self._job: Any = None
-        weights: Mapping = named_variables(self.network)
-        if spec.make_job:
-            self._job, weights = spec.make_job(self.network)
-        self._weights, self._version = WeightVector(weights), -1
-        self._number = launch << 32
-        self._schedule = EnvSchedule(spec.num_envs, spec.fragment_length, spec.stagger)
-        self._random = np.random.default_rng([spec.seed, 1, launch])
-        size = sum(field.size for field in self.network.task.full.obs.fields)
-        self._shaping = Shaping(spec, size) if spec.clip_rewards or spec.exploration_bonus else None
+        self.players = {x.policy.name: _Player(config, x, index, launch) for x in spec.policies}
+        self._team = {x.policy.role: x.policy.task for x in spec.policies if x.policy.role}
+        self._opponent = spec.policies[0].make_actor() if config.self_play else None
+        self._past = WeightVector(named_variables(self._opponent)) if self._opponent else None
+        size, length = config.envs_per_sampler, config.rollout_fragment_length
+        self._schedule = EnvSchedule(size, length, config.staggers)
+        self._random = np.random.default_rng([config.seed or 0, 1, launch])
         self._processes: list[Process] = []
         with contextlib.ExitStack() as self._cleanup:
-            self.envs = self._open_envs()
+            self.envs = self._open_envs(launch)
             try:
                 self.sampler = self._begin_episodes(spec.first_seed(launch))
             except DataError as error:
@@ -69,41 +90,41 @@ class Worker:
             self._cleanup = self._cleanup.pop_all()
 
     def sample(
-        self,
-        weights: np.ndarray | None,
-        version: int,
-        columns: int,
-        timesteps: int,
-        stages: Sequence[int] = (),
+        self, weights: Weights | None, columns: int, timesteps: int, stages: Sequence[int] = ()
     ) -> Sample:
-        """`columns` sequences, from as many rounds of its environments as that takes."""
-        began, sampler = time.perf_counter(), self.sampler
-        self._number += 1
-        if weights is not None:
-            self._weights.write(weights)
-            self._version = version
-        sampler.env_seconds = 0.0
+        """Moves an environment on by a fragment's length `columns` times, in as many rounds as
+        that takes. With one agent, each time fills a column."""
+        began, sampler, sample = time.perf_counter(), self.sampler, Sample(self.index)
+        if weights:
+            self._set_weights(weights)
         sampler.noise.begin(timesteps, stages)
-        epsilon = self.spec.epsilon_at(timesteps, self.index)
-        self.network.explore(max(epsilon, least_epsilon(sampler.noise.stages)))
-        fragments, episodes = [], []
+        epsilon = self.spec.config.epsilon_at(timesteps, self.index)
+        for actor in filter(None, [*(x.actor for x in self.players.values()), self._opponent]):
+            actor.explore(max(epsilon, least_epsilon(sampler.noise.stages)))
         while columns:
-            fresh = self._round(self._schedule.take(columns))
-            fragments.append(self._shaping(fresh, timesteps) if self._shaping else fresh)
-            sampler.noise.saw(fragments[-1])
-            columns -= fragments[-1].width
-            episodes += (ended := sampler.rows.take_episodes())
-            self._schedule.saw(ended)
-        fragment = join(fragments)
-        fragment = fragment._replace(env_id=fragment.env_id + self.index * self.spec.num_envs)
-        result = self._job(fragment, timesteps) if self._job else None
-        source = self.index, self._number
-        rest = time.perf_counter() - began - sampler.env_seconds
-        seconds, generator = (sampler.env_seconds, rest), random_state.get_state(self._random)
-        stages = sampler.noise.stages.tolist()
-        return Sample(
-            fragment, episodes, source, self._version, result, *seconds, generator, stages
-        )
+            active, known = self._schedule.take(columns), len(sample.episodes)
+            try:
+                filled = sampler.run(active, sample)
+            except DataError as error:
+                raise DataError(f"{error} (worker {self.index}, step {sampler.steps})") from None
+            for name, fragment in filled:
+                sampler.noise.saw(fragment)
+                self.players[name].add(fragment, timesteps)
+            self._schedule.saw(sample.episodes[known:])
+            columns -= len(active)
+        sample.pieces = [x for player in self.players.values() for x in player.pieces(timesteps)]
+        sample.generator = random_state.get_state(self._random)
+        sample.stages = sampler.noise.stages.tolist()
+        sample.act_seconds = time.perf_counter() - began - sample.env_seconds
+        return sample
+
+    def _set_weights(self, weights: Weights) -> None:
+        for name, player in self.players.items():
+            player.weights.write(weights.vectors[name])
+            player.version = weights.versions[name]
+        if self._past:
+            self._past.write(weights.opponent)
+            self.sampler.match = weights.match
 
     def set_generator(self, state: Any) -> None:
         random_state.set_state(self._random, state)
@@ -111,62 +132,62 @@ class Worker:
     def snapshot(self) -> tuple[int, dict[str, np.ndarray]]:
         """Its index, and what another worker needs to sample exactly as this one would."""
         own = {
-            "number": self._number,
             "steps": self.sampler.steps,
             "next": self._schedule.next,
             "waits": self._schedule.waits,
             "generator": random_state.get_state(self._random),
         }
-        arrays = self.sampler.rows.snapshot() | self._carried() | self._shaped()
+        arrays = self.sampler.rows.snapshot() | prefixed("carry", self.sampler.carried())
+        for player in self.players.values():
+            own[f"{player.policy.prefix}number"] = player.number
+            arrays |= player.shaped() | prefixed(
+                f"{player.policy.prefix}held", player.held.arrays()
+            )
         return self.index, arrays | {"worker": np.array(json.dumps(own).encode())}
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> str | None:
         """Goes on from a snapshot, or else begins new episodes and gives the reason."""
-        carried = self._carried()
-        if any(name not in saved or saved[name].shape != x.shape for name, x in carried.items()):
+        carried = part_of(saved, "carry/")
+        if _shapes(carried) != _shapes(self.sampler.carried()):
             return "the number of environments, or the size of their state, has changed."
         try:
             self.sampler.rows.restore(saved)
         except Exception as error:  # An environment that has gone another way may refuse an action.
-            self.sampler = self._begin_episodes(self._new_seed())
+            self.sampler = self._begin_episodes(int(self._random.integers(2**30)))
+            for player in self.players.values():
+                player.number += 1
             return str(error) if isinstance(error, DataError) else f"the replay raised {error!r}."
-        leaves = [tf.constant(saved[name]) for name in carried]
-        self.sampler.carry = tf.nest.pack_sequence_as(self.sampler.carry, leaves)
-        for name, array in self._shaped().items():
-            array[...] = saved.get(name, 0)  # The checkpoint may have had no bonus.
+        self.sampler.carry_on(carried)
         own = json.loads(saved["worker"].item())
-        self._number, self.sampler.steps = own["number"], own["steps"]
+        for player in self.players.values():
+            for name, array in player.shaped().items():
+                array[...] = saved.get(name, 0)  # The checkpoint may have had no bonus.
+            player.held = Columns(part_of(saved, f"{player.policy.prefix}held/"))
+            player.number = own[f"{player.policy.prefix}number"]
+        self.sampler.steps = own["steps"]
         self._schedule.next, self._schedule.waits = own["next"], own["waits"]
         self.set_generator(own["generator"])
         return None
 
     def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
-        rows = self.sampler.rows
-        results = rows.foreach(fn) if isinstance(rows, EnvBatch) else [fn(self.envs[0])]
-        self.sampler.envs_changed()
-        return results
+        return self.sampler.foreach(fn)
 
     def lend_env(self, fn: Callable[[Any], Any]) -> Any:
         """Lets `fn` play in the first environment. Only `exact_resume` keeps its episode."""
-        rows = self.sampler.rows
-        saved = self.snapshot()[1] if isinstance(rows, RecordedBatch) else None
+        if not self.spec.config.exact_resume:
+            with self.sampler.lending():
+                return fn(self.envs[0])
+        saved = self.snapshot()[1]
         try:
             return fn(self.envs[0])
         finally:
-            if saved is None:
-                if isinstance(rows, EnvBatch):  # A graph's episodes are the sampler's own.
-                    rows.restart_first(self._new_seed())
-            elif reason := self.restore(saved):
+            if reason := self.restore(saved):
                 message = "After an evaluation in its environment, training begins new episodes: %s"
                 logging.getLogger("tfrl").warning(message, reason)
 
-    @property
-    def calls(self) -> int | None:
-        """How many have been made into its environments, where they are counted."""
-        return getattr(self.sampler.rows, "calls", None)
-
     def progress(self) -> int | None:
-        return self.sampler.progress()
+        """A number that stays the same only while one call to an environment lasts."""
+        return self.sampler.rows.calls if self.sampler.rows.stepping else None
 
     def abandon(self) -> None:
         """From another thread: ends the sample in progress, so that `close` can run."""
@@ -175,25 +196,17 @@ class Worker:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _carried(self) -> dict[str, np.ndarray]:
-        return {
-            f"carry/{i}": np.array(x) for i, x in enumerate(tf.nest.flatten(self.sampler.carry))
-        }
+    def _open_envs(self, launch: int) -> list[Any]:
+        spec, config, size = self.spec, self.spec.config, self.spec.config.envs_per_sampler
 
-    def _shaped(self) -> dict[str, np.ndarray]:
-        return prefixed("shaping", self._shaping.arrays()) if self._shaping else {}
+        def make(index: int) -> Any:
+            env = make_env(spec.env, spec.context(self.index, index, launch), config.seed)
+            self._cleanup.callback(close_env, env)
+            return env
 
-    def _round(self, active: list[int]) -> Fragment:
-        try:
-            return self.sampler.run(active)
-        except DataError as error:
-            raise DataError(f"{error} (worker {self.index}, step {self.sampler.steps})") from None
-
-    def _open_envs(self) -> list[Any]:
-        spec = self.spec
-        first, size = self._make_env(0), spec.num_envs
+        first = make(0)
         if isinstance(getattr(first, "unwrapped", None), graph.GraphEnv):
-            if spec.info_metrics:
+            if config.info_metrics:
                 raise ConfigError("`info_metrics` is set, but a graph environment has no `info`.")
             return [graph.unwrap(first)]
         if isinstance(first, FirstOfVector):
@@ -202,38 +215,34 @@ class Worker:
                     f"This vector has {first.vector.num_envs} environments, not {size}."
                 )
             return [first.vector]
-        own, *others = np.array_split(range(size), min(spec.num_env_processes, size))
-        for share in others:
-            contexts = [self._context(i) for i in share.tolist()]
-            make = functools.partial(make_envs, spec.env, contexts, spec.imports, spec.seed)
-            self._processes.append(Process(make, len(share), *spec.timeouts_s))
-            self._cleanup.callback(self._processes[-1].close)
-        envs = [first, *map(self._make_env, range(1, len(own)))]
+        contexts = [spec.context(self.index, i, launch) for i in range(size)]
+        kind = Tables if self._team else Share
+        own, self._processes = share_out(
+            spec.env, contexts, spec.env_processes, config, self._cleanup, kind
+        )
+        envs = [first, *map(make, range(1, own))]
         require_distinct(envs)
         return envs
 
-    def _new_seed(self) -> int:
-        return int(self._random.integers(2**30))
-
     def _begin_episodes(self, seed: int) -> Sampler:
-        spec, network, first = self.spec, self.network, self.envs[0]
+        config, first, metrics = self.spec.config, self.envs[0], self.spec.config.info_metrics
+        actors = {name: player.actor for name, player in self.players.items()}
+        if self._team:
+            rules = Rules(self._team, config.ignore_keys, InfoMetrics(metrics), config.exact_resume)
+            games = GameBatch(self.envs, self._processes, rules, seed)
+            return GameSampler(config, actors, self._opponent, games, self._random)
+        actor, task = actors[""], actors[""].task.full
         if isinstance(first, graph.GraphEnv):
-            return GraphSampler(spec, network, first, self._random)
+            return GraphSampler(config, actor, first, self._random)
         if isinstance(first, VectorEnv):
-            batch: Any = VectorBatch(first, network.task.full, seed, spec.info_metrics)
+            batch: Any = VectorBatch(first, task, seed, metrics)
         elif self._processes:
-            batch = ParallelBatch(
-                self.envs, self._processes, network.task.full, seed, spec.info_metrics
-            )
+            batch = ParallelBatch(self.envs, self._processes, task, seed, metrics)
         else:
-            kind = RecordedBatch if spec.exact_resume else LoopBatch
-            batch = kind(self.envs, network.task.full, seed, spec.info_metrics)
-        return PythonSampler(spec, network, batch, self._random)
+            kind = RecordedBatch if config.exact_resume else LoopBatch
+            batch = kind(self.envs, task, seed, metrics)
+        return PythonSampler(config, actor, batch, self._random)
 
-    def _context(self, index: int) -> EnvContext:
-        return self.spec.context(self.index, index, self.launch)
 
-    def _make_env(self, index: int) -> Any:
-        env = make_env(self.spec.env, self._context(index), self.spec.seed)
-        self._cleanup.callback(close_env, env)
-        return env
+def _shapes(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}

@@ -1,6 +1,6 @@
 """The unit of experience. NumPy only, though its fields hold tensors inside a learner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +24,9 @@ class Fragment(NamedTuple):
     action: Any  # `[T + 1, B, A]`: the raw action, before scaling and clipping.
     log_prob: Any  # Of that action, under the policy that sampled it.
     mask: Any  # True on real steps: the rows whose action was applied.
-    extras: dict[str, Any]  # Whatever else an algorithm keeps for each row, `[T + 1, B, ...]`.
+    extras: dict[str, Any]  # The task's, and whatever else a learner adds, `[T + 1, B, ...]`.
     state: Any  # `[B, S]`, before row 0.
-    env_id: Any  # `[B]`: which environment. One's columns in a batch are in order of time.
+    env_id: Any  # `[B]`: which environment and seat. One's columns are in order of time.
 
     @classmethod
     def zeros(cls, task: Task, rows: int, columns: int, state_size: int) -> "Fragment":
@@ -42,7 +42,7 @@ class Fragment(NamedTuple):
             action=array(np.float32, task.action_size),
             log_prob=array(np.float32),
             mask=~array(bool),
-            extras={},
+            extras={name: array(np.float32) for name in task.extras},
             state=np.zeros((columns, state_size), np.float32),
             env_id=np.arange(columns, dtype=np.int32),
         )
@@ -72,6 +72,46 @@ class Fragment(NamedTuple):
 
     def count_steps(self) -> int:
         return int(np.count_nonzero(self.mask[:-1]))
+
+    def arrays(self) -> dict[str, Any]:
+        """Every array by a name; not copies."""
+        named = self._asdict()
+        obs = {f"obs/{i}": x for i, x in enumerate(named.pop("obs"))}
+        return obs | {f"extras/{key}": x for key, x in named.pop("extras").items()} | named
+
+
+class Columns:
+    """A queue of fragments' columns, the oldest first."""
+
+    def __init__(self, saved: Mapping[str, np.ndarray] | None = None) -> None:
+        """`saved` is what `arrays()` gave."""
+        self._fragments: list[Fragment] = []
+        self.width = 0
+        if saved:
+            obs = tuple(saved[f"obs/{i}"] for i in range(len(part_of(saved, "obs/"))))
+            own = {name: x for name, x in saved.items() if "/" not in name}
+            self.add(Fragment(obs=obs, extras=part_of(saved, "extras/"), **own))
+
+    def add(self, fragment: Fragment) -> None:
+        self._fragments.append(fragment)
+        self.width += fragment.width
+
+    def take(self, count: int) -> Fragment | None:
+        """So many, or None if it has fewer."""
+        if not 0 < count <= self.width:
+            return None
+        whole = join(self._fragments)
+        self.width -= count
+        self._fragments = [whole.columns(slice(count, None))] if self.width else []
+        return whole.columns(slice(count)) if self.width else whole
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return join(self._fragments).arrays() if self.width else {}
+
+
+def part_of(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Those whose names begin with `prefix`, without it."""
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def join(fragments: Sequence[Fragment]) -> Fragment:

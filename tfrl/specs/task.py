@@ -30,12 +30,15 @@ class Task:
         action_space: gymnasium.Space,
         critic_spaces: Mapping[Any, gymnasium.Space] | None = None,
         log: Mapping[str, Any] | None = None,
+        extras: Sequence[str] = (),
     ) -> None:
         """`critic_spaces` are further keys of the observation, which the actor does not read.
 
         `log` is for a policy that began on logged data: its `columns` and `inferred_actions`.
+        `extras` name further numbers of each step, which fragments and replay then keep.
         """
         self.critic_spaces, self.log = dict(critic_spaces or {}), dict(log or {})
+        self.extras = tuple(extras)
         self.obs = spaces.Layout(observation_space, "obs")
         self.action = spaces.Layout(action_space, "action")
         self.discrete = [field for field in self.action.fields if field.is_discrete]
@@ -70,9 +73,12 @@ class Task:
             return self
         own: Any = self.obs.space
         own = own if isinstance(own, gymnasium.spaces.Dict) else {OWN_KEY: own}
-        return Task(
-            gymnasium.spaces.Dict([*own.items(), *self.critic_spaces.items()]), self.action.space
-        )
+        space = gymnasium.spaces.Dict([*own.items(), *self.critic_spaces.items()])
+        return Task(space, self.action.space, extras=self.extras)
+
+    def with_extras(self, names: Sequence[str]) -> "Task":
+        parts = self.obs.space, self.action.space, self.critic_spaces, self.log
+        return Task(*parts, (*self.extras, *names))
 
     def actor_fields(self, obs: Sequence[Any]) -> Sequence[Any]:
         """From one array for each field of `full`, those that the actor reads."""

@@ -19,6 +19,7 @@ _MIXED_CASE = r"(?![a-z]+$|[A-Z]+$|[A-Z][a-z]+$)[A-Za-z]+"
 _ABSENT = {"separate_critic": False, "critic_width": None, "adaptive_horizon": False}
 _ABSENT_IN_MEMORY = {"shortcut": False, "use_episode_step": False}
 _JOINED = "tfrl.compat.rllib.learners:Joined"  # These only did what every learner now does.
+_CURSORS = re.compile(r"plan/\d+/(written|pending)")
 _Q_LAYER = re.compile(r"((?:model|learner/target)/head/(?:action|value))/(?:kernel|bias)(\d+)")
 
 
@@ -73,6 +74,9 @@ def arrays(named: dict[str, np.ndarray], stored: Mapping[str, Any]) -> dict[str,
         return named
     if "dueling" in stored and stored.get("normalize_rewards") and not stored.get("rescale_values"):
         named = _in_tenths(named)
+    for name in filter(_CURSORS.fullmatch, named):  # Replay had one for all of a worker's streams.
+        streams = len(named[f"{name.rpartition('/')[0]}/reward"])
+        named[name] = np.repeat(named[name], streams // len(named[name]))
     return named
 
 

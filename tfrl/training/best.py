@@ -17,8 +17,8 @@ from tfrl.base import files, registry
 from tfrl.base.errors import CheckpointError
 from tfrl.configs import plain
 from tfrl.configs.common import Config
-from tfrl.plans.stats import RunStats
 from tfrl.specs.description import Acts
+from tfrl.specs.stats import RunStats
 from tfrl.storage import checkpoint, migrations
 
 _EPISODES = 20  # Fewer would be mostly luck, and more would lag behind the weights.

@@ -36,7 +36,7 @@ class Ending:
             result["timesteps_total"] < tries.get("not_before", 0)
         ):
             return {}
-        with algorithm.plan.lock:
+        with algorithm.lock:
             try:
                 score, final = self._score(episodes_to_confirm(algorithm.config))
             except Exception as error:  # A simulator may fail now and then, as in training.
@@ -63,7 +63,7 @@ class Ending:
         """Ends the run, and gives its final score, if it can have one."""
         config = self._algorithm.config
         is_near = self._limits.looks_solved(result, config)
-        with self._algorithm.plan.lock:
+        with self._algorithm.lock:
             try:
                 return self._end(*self._score(episodes_to_confirm(config) if is_near else 2))
             except Exception as error:  # Not worth the run, which must still be exported.
@@ -83,7 +83,7 @@ class Ending:
         return score, final_score.keys(score) if score else {}
 
     def _end(self, score: final_score.Score | None, final: dict[str, float]) -> dict[str, float]:
-        self._cleanup.enter_context(self._algorithm.plan.lock)  # A learner thread waits.
+        self._cleanup.enter_context(self._algorithm.lock)  # A learner thread waits.
         self.has_ended, self._algorithm.final = True, final
         if score:
             self._algorithm.set_acts(score.acts)

@@ -1,11 +1,10 @@
 """Plays whole episodes with the weights being trained, in environments of its own if it can."""
 
 import contextlib
-import functools
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -13,11 +12,14 @@ from gymnasium.vector import VectorEnv
 from tfrl.base.errors import ConfigError
 from tfrl.envs.batch import EnvBatch, LoopBatch, VectorBatch
 from tfrl.envs.games import open_game
-from tfrl.envs.making import EnvContext, EnvMaker, close_env, innermost, make_env, make_envs
+from tfrl.envs.making import EnvContext, EnvMaker, close_env, innermost, make_env
 from tfrl.envs.playing import play_one
-from tfrl.envs.processes import ParallelBatch, Process
+from tfrl.envs.processes import ParallelBatch, Process, share_out
 from tfrl.specs.episode import EpisodeStats, summary
 from tfrl.specs.task import Task
+
+if TYPE_CHECKING:
+    from tfrl.rollout.workers import Workers  # It loads TensorFlow.
 
 SCORE = "evaluation/episode_reward_mean"
 SAMPLED_SCORE = "evaluation/sampled_reward_mean"
@@ -26,8 +28,14 @@ SAMPLED_SCORE = "evaluation/sampled_reward_mean"
 class Evaluator:
     """Episode i of a run depends on its seed alone, wherever its environment is stepped."""
 
-    def __init__(self, policy: Any, plan: Any, cleanup: contextlib.ExitStack) -> None:
-        self._policy, self._plan, self._cleanup = policy, plan, cleanup
+    def __init__(
+        self,
+        policy: Any,
+        seed: int | None,
+        workers: "Workers | None",
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._policy, self._seed, self._workers, self._cleanup = policy, seed, workers, cleanup
         self._envs: list[Any] = []  # With none, it borrows the one that is being trained in.
         self._processes: list[Process] = []
         self._in_graph: Any = None  # Many copies of a graph environment, in one batch.
@@ -36,9 +44,9 @@ class Evaluator:
         self, maker: EnvMaker, contexts: Sequence[EnvContext], may_borrow: bool, processes: int = 1
     ) -> None:
         """Makes an environment for each context: one is enough, if the simulator allows no more."""
-        trained = [innermost(env) for env in self._plan.local_envs()]
+        trained = [innermost(env) for env in self._trained()]
         try:
-            first = make_env(maker, contexts[0], self._plan.config.seed)
+            first = make_env(maker, contexts[0], self._seed)
         except Exception:
             if may_borrow and trained:
                 return
@@ -61,24 +69,21 @@ class Evaluator:
     @property
     def time_limit(self) -> int:
         """0 if the environment declares none."""
-        env = (self._envs or self._plan.local_envs())[0]
+        env = (self._envs or self._trained())[0]
         return getattr(getattr(env, "spec", None), "max_episode_steps", None) or 0
 
+    def _trained(self) -> list[Any]:
+        return self._workers.local_envs() if self._workers else []
+
     def _open_more(self, maker: EnvMaker, contexts: Sequence[EnvContext], processes: int) -> None:
-        config = self._plan.config
-        own, *others = np.array_split(range(len(contexts)), min(processes, len(contexts)))
-        for share in others:
-            make = functools.partial(
-                make_envs, maker, [contexts[i] for i in share], config.imports, config.seed
-            )
-            timeouts = config.worker_timeout_s, config.worker_start_timeout_s
-            self._processes.append(Process(make, len(share), *timeouts))
-            self._cleanup.callback(self._processes[-1].close)
+        own = len(contexts)
+        if self._workers:
+            config = self._workers.config
+            own, self._processes = share_out(maker, contexts, processes, config, self._cleanup)
         with contextlib.suppress(Exception):
-            for i in own[1:]:
-                if innermost(env := make_env(maker, contexts[i], config.seed)) is innermost(
-                    self._envs[0]
-                ):
+            for context in contexts[1:own]:
+                env = make_env(maker, context, self._seed)
+                if innermost(env) is innermost(self._envs[0]):
                     break
                 self._keep(env)
 
@@ -105,7 +110,8 @@ class Evaluator:
                 played += self._round(envs, left, first, explore, max_steps, info_metrics)
             return played
 
-        return play() if self._envs or not count else self._plan.lend_env(play)
+        borrows = count and not self._envs
+        return self._workers.lend_env(play) if borrows and self._workers else play()
 
     def _round(
         self,

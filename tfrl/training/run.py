@@ -84,9 +84,9 @@ def train(
         raise ConfigError(
             f"`config` must be a config, such as tfrl.PPOConfig(...), not {config!r}."
         )
-    if limits.stop_return is not None and not getattr(config, "plays_episodes", True):
+    if limits.stop_return is not None and not config.plays_episodes:
         raise ConfigError("`stop_return` needs an `env` and `evaluation_episodes` to measure it.")
-    if limits.stop_return is not None and getattr(config, "self_play", False):
+    if limits.stop_return is not None and config.is_self_play:
         raise ConfigError(
             "`stop_return` does not apply to `self_play`, where the return does not measure "
             "strength. Use `stop_steps` or `stop_seconds`."
@@ -221,7 +221,7 @@ def _loop(
         nonlocal saved_iteration, saved_at
         if run and stats.iterations > saved_iteration:
             saved_iteration = stats.iterations  # First: a save that fails is not tried twice.
-            if config.exact_resume and (algorithm.plan.mid_iteration or logged < stats.iterations):
+            if config.exact_resume and (algorithm.loop.mid_iteration or logged < stats.iterations):
                 _log.warning(
                     "An iteration was cut short, and `exact_resume` cannot go on from there. A "
                     "resume repeats the work since the last checkpoint."
@@ -235,7 +235,9 @@ def _loop(
     left = max(seconds - stats.seconds, 0) + OVERTIME_S
 
     def is_overdue() -> bool:
-        may_cut = algorithm.plan.is_sampling or algorithm.is_evaluating
+        may_cut = algorithm.is_evaluating or bool(
+            algorithm.workers and algorithm.workers.is_sampling
+        )
         return may_cut and algorithm.seconds() >= seconds + OVERTIME_S
 
     with Signals(is_patient=config.exact_resume) as signals, deadline(left, is_overdue):
@@ -243,7 +245,7 @@ def _loop(
             while not (signals.received or ending.has_ended):
                 with signals.interruptible():
                     export_if_due(algorithm)
-                    watch.begin(algorithm.plan)
+                    watch.begin(algorithm.loop)
                     try:
                         result = algorithm.train()
                     except OutOfTime:

@@ -76,10 +76,8 @@ def build(
         runtime.prepare(config, task.full)
 
         from tfrl.training.algorithm import Algorithm  # It loads TensorFlow.
-        from tfrl.training.team_algorithm import TeamAlgorithm
 
-        cls = TeamAlgorithm if team else Algorithm
-        return cls(resolved, saved, env=env, env_processes=processes, data=data)
+        return Algorithm(resolved, saved, env=env, env_processes=processes, data=data)
 
 
 def _checked(config: Config) -> Config:

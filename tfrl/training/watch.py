@@ -3,9 +3,10 @@
 import logging
 import threading
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from tfrl.plans.base import Plan
+if TYPE_CHECKING:
+    from tfrl.training.loops import Loop
 
 _EVERY_S = 5.0
 _log = logging.getLogger("tfrl")
@@ -17,22 +18,22 @@ class Watch:
         self._thread = threading.Thread(target=self._run, name="tfrl-watch", daemon=True)
         self.begin(None)
 
-    def begin(self, plan: Plan | None) -> None:
+    def begin(self, loop: "Loop | None") -> None:
         """Marks the beginning of an iteration, or with None of the start."""
-        self._since = time.monotonic(), plan, plan and plan.steps_taken()
+        self._since = time.monotonic(), loop, loop and loop.workers and loop.workers.steps_taken()
 
     def _run(self) -> None:
         while not self._stopping.wait(_EVERY_S):
-            began, plan, before = self._since
+            began, loop, before = self._since
             if (seconds := time.monotonic() - began) < _EVERY_S:
                 continue
-            if plan is None:
+            if loop is None:
                 doing = "making the environments and the model"
-            elif plan.is_sampling:
-                steps = (plan.steps_taken() or 0) - (before or 0)
+            elif loop.workers and loop.workers.is_sampling:
+                steps = loop.workers.steps_taken() - (before or 0)
                 doing = f"sampling, {steps:,} steps so far" if steps else "sampling"
-            elif plan.mid_iteration:
-                doing = "learning" if plan.learner.state["updates"] else "compiling"
+            elif loop.mid_iteration:
+                doing = "learning" if loop.policies.updates else "compiling"
             else:
                 doing = "evaluating, saving, exporting or waiting for workers"
             _log.info("Still %s (%.0f s).", doing, seconds)

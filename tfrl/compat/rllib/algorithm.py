@@ -125,7 +125,7 @@ class Algorithm:
         flat = self.tfrl.train()
         recent, trained = self.tfrl.stats.to_json()["recent"], flat["timesteps_total"]
         if self.name in ("dqn", "apex", "sac"):
-            trained = int(self.tfrl.learner.state["updates"]) * self.tfrl.config.batch_rows
+            trained = self.tfrl.policies.updates * self.tfrl.config.batch_rows
         result = results.with_rllib_keys(
             flat, self._start, before, recent, trained, [*self.tfrl.team]
         )
@@ -164,8 +164,8 @@ class Algorithm:
         play = functools.partial(
             tfrl.evaluate, self.tfrl.policy, settings.evaluation_episodes, **options
         )
-        if env_config == settings.env_config and self._has_only_one_env():
-            scores = self.tfrl.plan.lend_env(
+        if self.tfrl.workers and env_config == settings.env_config and self._has_only_one_env():
+            scores = self.tfrl.workers.lend_env(
                 lambda env: play(env=lambda _: _Lent(env), wrappers=())
             )
         else:
@@ -176,7 +176,8 @@ class Algorithm:
 
     def _has_only_one_env(self) -> bool:
         """Whether the simulator allows no other copy than the one that is being trained in."""
-        own, settings = self.tfrl.plan.local_envs(), self._settings
+        workers, settings = self.tfrl.workers, self._settings
+        own = workers.local_envs() if workers else []
         if len(own) != 1 or not isinstance(own[0], gymnasium.Env):
             return False
         make = functools.partial(make_env, find_env(settings.env), EnvContext(settings.env_config))

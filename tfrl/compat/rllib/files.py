@@ -15,7 +15,7 @@ from tfrl.configs import plain
 from tfrl.configs.models import MODELS
 from tfrl.configs.off_policy import replay_of
 from tfrl.envs.time_steps import EpisodeStats
-from tfrl.plans.stats import RunStats
+from tfrl.specs.stats import RunStats
 from tfrl.training.evaluator import scores
 
 _TUNE_ONLY = "it needs Ray Tune: give the file's dict to `tune.run_experiments`"

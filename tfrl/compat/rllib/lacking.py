@@ -29,7 +29,7 @@ _INSTEAD = {
     ),
     "logdir trial_id trial_name": "Give `algo.save` a path. Tune, or `tfrl.train` with a "
     "`run_dir`, keeps logs",
-    "local_replay_buffer": "Replay is in `algo.plan`; `store_buffer_in_checkpoints` saves it",
+    "local_replay_buffer": "Replay is in `algo.source`; `store_buffer_in_checkpoints` saves it",
     "metrics": "Use the result that `train()` gives",
     "timers perf sampler_perf": "See `time_env_s`, `time_act_s`, `time_learn_s` and `steps_per_s`",
     "evaluation": "Only every `evaluation_interval`-th result has one; or call `algo.evaluate()`",

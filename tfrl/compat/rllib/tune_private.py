@@ -6,8 +6,8 @@ from typing import Any
 import ray
 from ray.tune import registry
 
-from tfrl.actors.ray_private import TESTED_VERSIONS
 from tfrl.base.errors import ConfigError
+from tfrl.cluster.ray_private import TESTED_VERSIONS
 
 
 def _require_tested() -> None:

@@ -1,5 +1,6 @@
-"""Learning from files: sample a batch, learn, and measure on the episodes that are held out."""
+"""Sources that read logged episodes as they are, and measure on those that they hold out."""
 
+import contextlib
 import math
 import statistics
 from collections.abc import Mapping
@@ -7,56 +8,63 @@ from typing import Any
 
 import numpy as np
 
+from tfrl.configs.common import OfflineConfig
 from tfrl.datasets.sampling import FragmentSampler, Steps, WindowSampler
-from tfrl.plans.base import Metrics, Plan
+from tfrl.sources.base import Metrics, Source
 
 
-class OfflinePlan(Plan):
-    """`config.data` is the checked `Episodes`. A step is `updates_per_iteration` updates."""
+class _Logged(Source[OfflineConfig]):
+    needs_workers = False
+
+    def size_up(self) -> None:
+        assert self.data is not None
+        self.steps = Steps(self.data, self.policy.task)
+        self.shape = self.own.sequence_length, self.own.batch_columns
+        self.seed = self.own.seed or 0
 
     def split(self, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episodes to learn from, and those to hold out."""
         config = self.config
-        self.steps = Steps(config.data, self.learner.network.task)
-        self.shape = config.sequence_length, config.batch_columns
-        episodes = np.random.default_rng([config.seed, 5]).permutation(usable)
+        episodes = np.random.default_rng([self.seed, 5]).permutation(usable)
         share = 0.1 * (config.env is None) if config.holdout is None else config.holdout
         count = min(math.ceil(share * len(episodes)), len(episodes) - 1)
-        self.holds_out = count > 0
+        self._holds_out = count > 0
         return episodes[count:], episodes[:count]
 
-    def update(self, number: int) -> tuple[Metrics, int]:
+    def update(self) -> tuple[Metrics, int]:
         """One update's metrics, and the steps of data that it took."""
         raise NotImplementedError
 
     def holdout_loss(self) -> float:
         raise NotImplementedError
 
-    def state(self) -> dict[str, Any]:
-        return {"seeded": True}
+    def take(self) -> int:
+        return self.config.updates_per_iteration
 
-    def step(self) -> Metrics:
+    def learn(self, count: int, timesteps: int) -> Metrics:
         updates = []
-        for _ in range(self.config.updates_per_iteration):
-            with self.lock:
-                metrics, steps = self.update(int(self.learner.state["updates"]))
+        for _ in range(count):
+            metrics, steps = self.update()
             self.stats.add(steps, math.nan, [])
             updates.append(metrics)
         # One small batch's loss is noisy, so an iteration reports the mean of its updates'.
-        means = {key: statistics.fmean(x[key] for x in updates) for key in metrics if "loss" in key}
-        result = {f"learner/{key}": value for key, value in (metrics | means).items()}
-        if self.holds_out:
-            result["holdout_loss"] = self.holdout_loss()
-        return result
+        losses = [key for key in metrics if "loss" in key]
+        return metrics | {key: statistics.fmean(x[key] for x in updates) for key in losses}
+
+    def status(self) -> Metrics:
+        return {"holdout_loss": self.holdout_loss()} if self._holds_out else {}
+
+    def state(self) -> dict[str, Any]:
+        return {"seeded": True}
 
 
-class WindowPlan(OfflinePlan):
+class LoggedWindows(_Logged):
     """For the Decision Transformer."""
 
-    def open(self, state: Mapping[str, Any]) -> None:
-        finished = np.flatnonzero(self.config.data.finished)  # The others' returns are unknown.
+    def open(self, state: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
+        finished = np.flatnonzero(self.steps.episodes.finished)  # The others' returns are unknown.
         self._trained, self._held_out = (
-            WindowSampler(self.steps, which, self.shape, self.config.seed)
+            WindowSampler(self.steps, which, self.shape, self.seed)
             for which in self.split(finished)
         )
         self.weights_changed()
@@ -65,8 +73,8 @@ class WindowPlan(OfflinePlan):
         """They may come from other data, and this data's returns must not be clamped."""
         self.learner.observe(self.steps, 0)
 
-    def update(self, number: int) -> tuple[Metrics, int]:
-        windows = self._trained.sample(number)
+    def update(self) -> tuple[Metrics, int]:
+        windows = self._trained.sample(self.updates)
         return self.learner.update(windows, self.stats.timesteps).metrics, windows.count_steps()
 
     def holdout_loss(self) -> float:
@@ -74,21 +82,20 @@ class WindowPlan(OfflinePlan):
         return statistics.fmean(score.metrics["loss"] for score in scores)
 
 
-class ClonePlan(OfflinePlan):
+class LoggedFragments(_Logged):
     """For behaviour cloning."""
 
-    def open(self, state: Mapping[str, Any]) -> None:
-        config = self.config
-        self._state = self.learner.network.initial_state(config.batch_columns)
+    def open(self, state: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
+        self._state = self.learner.network.initial_state(self.own.batch_columns)
         self._trained, self._held_out = (
-            FragmentSampler(self.steps, which, self.shape, config.seed, config.model.has_memory)
-            for which in self.split(np.arange(len(config.data.ends)))
+            FragmentSampler(self.steps, which, self.shape, self.seed, self.own.model.has_memory)
+            for which in self.split(np.arange(len(self.steps.episodes.ends)))
         )
         if not state:  # The normalisers are set from all of the data, and do not move afterwards.
             self.learner.observe(self.steps, 0)
 
-    def update(self, number: int) -> tuple[Metrics, int]:
-        fragment = self._trained.sample(number, self._state)
+    def update(self) -> tuple[Metrics, int]:
+        fragment = self._trained.sample(self.updates, self._state)
         metrics, self._state = self.learner.update(fragment, self.stats.timesteps)
         return metrics, fragment.count_steps()
 
@@ -103,6 +110,6 @@ class ClonePlan(OfflinePlan):
     def arrays(self) -> dict[str, np.ndarray]:
         return {"state": self._state}
 
-    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def load_arrays(self, arrays: Mapping[str, np.ndarray], is_exact: bool) -> None:
         if arrays["state"].shape == self._state.shape:  # The batch's size may have been changed.
             self._state = arrays["state"]

@@ -18,12 +18,12 @@ import ray
 from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tfrl.actors.hosts import ActorShell, Failure
-from tfrl.actors.ray_private import private_settings
 from tfrl.base import reaper
 from tfrl.base.errors import ConfigError, WorkerError
 from tfrl.base.global_random import Stream
 from tfrl.base.imports import Imports
+from tfrl.cluster.hosts import ActorShell, Failure
+from tfrl.cluster.ray_private import private_settings
 
 _log = logging.getLogger("tfrl")
 _WORKER_ENVIRONMENT = {

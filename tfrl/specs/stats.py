@@ -18,11 +18,7 @@ class RunStats:
         self.recent = collections.deque(
             (EpisodeStats(*row) for row in saved.get("recent", ())), window
         )
-        self._steps, self._episodes, self._reward = (
-            0,
-            0,
-            0.0,
-        )  # Since the last result, like `spent`.
+        self._steps, self._episodes, self._reward = 0, 0, 0.0  # Since the last result.
         self.spent = dict.fromkeys(("env", "act", "learn", "wait"), 0.0)  # Seconds.
 
     def add(self, steps: int, reward: float, episodes: Iterable[EpisodeStats]) -> None:

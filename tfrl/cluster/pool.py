@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tfrl.actors.hosts import Failure, Hosts
 from tfrl.base.errors import WorkerError
+from tfrl.cluster.hosts import Failure, Hosts
 
 _log = logging.getLogger("tfrl")
 _MAX_BACKOFF_S = 60.0

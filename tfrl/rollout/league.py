@@ -1,6 +1,6 @@
 """Self-play's past copies, and the learner's Elo rating against them. NumPy only."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,24 @@ _UPDATES_A_MATCH = 4
 class League:
     """The copies stay spread over the whole run, so that no old way of playing is forgotten."""
 
-    def __init__(self, weights: np.ndarray, seed: int) -> None:
+    def __init__(self, weights: np.ndarray, seed: int, updates: int) -> None:
         self.copies, self.ratings = [weights], [FIRST_RATING]
         self.rating, self.opponent = FIRST_RATING, 0
         self.matches, self._interval, self._seed = 0, 1, seed  # Matches between two copies.
+        self._updates = updates
 
-    def rate(self, outcomes: Iterable[float]) -> None:
-        """Takes games against the present opponent: 1 for a win, 0.5 for a draw."""
-        for outcome in outcomes:
+    def rate(self, match: int, outcome: float) -> None:
+        """Takes a game, if it was against the present opponent: 1 for a win, 0.5 for a draw."""
+        if match == self.matches:
             expected = 1 / (1 + 10 ** ((self.ratings[self.opponent] - self.rating) / 400))
             self.rating += _STEP * (outcome - expected)
 
-    def after_update(self, updates: int, weights: np.ndarray) -> None:
-        if updates % _UPDATES_A_MATCH:
+    def follow(self, updates: int, weights: np.ndarray) -> None:
+        """Takes the learner's weights, and begins a new match if one is due."""
+        if not updates:  # They may have come from another run.
+            self.copies[0] = weights
+        before, self._updates = self._updates, updates
+        if updates // _UPDATES_A_MATCH == before // _UPDATES_A_MATCH:
             return
         self.matches += 1
         if self.matches % self._interval == 0:
@@ -37,6 +42,9 @@ class League:
             self._interval *= 2
         random = np.random.default_rng([self._seed, 9, self.matches])
         self.opponent = int(random.integers(len(self.copies)))
+
+    def status(self) -> dict[str, float]:
+        return {"self_play/rating": self.rating, "self_play/pool_size": len(self.copies)}
 
     def state(self) -> dict[str, Any]:
         names = "rating", "opponent", "matches", "_interval"

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import ray
 from ray import tune
 
-from tfrl.actors.ray_hosts import connected
 from tfrl.base import machine
 from tfrl.base.errors import ConfigError
 from tfrl.base.imports import Imports
+from tfrl.cluster.ray_hosts import connected
 
 Report = Callable[[dict[str, Any]], None]
 

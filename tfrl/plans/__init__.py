@@ -1,1 +1,0 @@
-"""How data moves between workers and a learner."""
