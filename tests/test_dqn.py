@@ -127,7 +127,7 @@ def test_a_checkpoint_between_target_updates_gives_the_same_td_errors(name, tmp_
 
 @pytest.mark.slow
 def test_a_resume_without_replay_says_so_and_refills_before_it_learns(tmp_path, caplog):
-    with tiny("dqn", learning_starts=300).build() as algo:
+    with tiny("dqn", learning_starts=300, checkpoint_replay=False).build() as algo:
         train_until_update(algo)
         algo.save(tmp_path)
     with tfrl.restore(tmp_path) as algo:

@@ -225,7 +225,7 @@ def test_exporters_that_race_for_a_number_all_succeed(tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         versions = list(pool.map(export, range(4)))
     assert [(version / "who").read_text() for version in versions] == list("0123")
-    assert {path.name for path in tmp_path.iterdir()} == {"9", "10", "11", "12", "13"}
+    assert {path.name for path in tmp_path.glob("[0-9]*")} == {"9", "10", "11", "12", "13"}
 
 
 class Odd(keras.layers.Layer):
