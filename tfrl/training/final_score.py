@@ -9,8 +9,6 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tfrl.specs.description import Acts
 from tfrl.specs.episode import EpisodeStats, summary
 from tfrl.training.signals import OutOfTime
@@ -81,9 +79,9 @@ def keys(score: Score) -> dict[str, float]:
     """What a result says of it. The interval is Student's, at 95%."""
     returns, count = [episode.reward for episode in score.episodes], len(score.episodes)
     mean, std = statistics.fmean(returns), statistics.stdev(returns) if count > 1 else math.nan
-    draws = np.random.default_rng(0).standard_t(max(count - 1, 1), 100_000)
-    student = np.quantile(np.abs(draws), 0.95)
-    margin = float(student) * std / math.sqrt(count)
+    from scipy import special  # It is slow to import.
+
+    margin = float(special.stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
     return {f"final/{key}": x for key, x in summary(score.episodes).items()} | {
         EPISODES: count,
         LOW: mean - margin,
