@@ -10,6 +10,7 @@ import tfrl
 from examples.custom_encoder import Fourier
 from examples.rllib import ported_model
 from tests.compat.test_translate import Q_CASES
+from tests.games import Volley
 from tests.helpers import Toy, cli, same_weights, shake
 from tfrl.compat import rllib
 from tfrl.configs import text
@@ -168,6 +169,26 @@ def test_restoring_takes_the_weights_and_keeps_the_new_config(tmp_path):
         (tmp_path / "algorithm_state.pkl").touch()
         with pytest.raises(tfrl.CheckpointError, match="RLlib's checkpoints"):
             second.restore(tmp_path)
+
+
+def test_a_checkpoint_that_does_not_fit_leaves_the_algorithm_running(tmp_path):
+    with build(model={"fcnet_hiddens": [5], "fcnet_activation": "relu"}) as other:
+        path = other.save(tmp_path)
+    with build() as algo:
+        with pytest.raises(tfrl.ConfigError, match="weight"):
+            algo.restore(path)
+        assert algo.train()["training_iteration"] == 1
+
+
+def test_a_team_is_restored_in_place(tmp_path):
+    config = rllib.PPOConfig().environment(lambda _: rllib.PettingZooEnv(Volley()))
+    config.rollouts(num_rollout_workers=0).training(model={"fcnet_hiddens": [8]}, xla=False)
+    config.multi_agent(policies={"a", "b"}, policy_mapping_fn=lambda agent, *_, **__: agent)
+    with config.build() as algo:
+        path, before = algo.save(tmp_path), algo.get_weights()["b"]
+        algo.set_weights({"b": {name: x + 1 for name, x in before.items()}})
+        algo.restore(path)
+        assert same_weights(algo.get_weights()["b"], before)
 
 
 def test_saves_are_numbered_and_restored_by_any_of_their_names(tmp_path):

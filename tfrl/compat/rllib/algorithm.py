@@ -292,9 +292,11 @@ class Algorithm:
         saved = checkpoints.read(checkpoint_path)
         setup.require_same_algo(saved, self._settings)
         new, own = continuing.resumed(self._going_on(saved), saved.config), self.tfrl
-        if (dict(new.model), new.wrappers) == (dict(own.config.model), own.config.wrappers):
+        # A checkpoint that brings its own way to read pictures cannot be compared with this one.
+        if len({(repr(x.wrappers), x.model.image_encoder) for x in (new, own.config)}) == 1:
             saved.task.require_match(own.network.task, "the environment")
-            for group, named in ("model", own.learner.weights), ("learner", own.learner.variables):
+            groups = {"model": own.policies.weights, "learner": own.policies.variables}
+            for group, named in groups.items():
                 weights.require_fit(named, migrations.with_ranges(saved.arrays(group), named))
         self.tfrl.stop()
         self.tfrl = self._build(saved)
