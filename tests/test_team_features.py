@@ -16,6 +16,37 @@ from tfrl.storage import checkpoint
 SPREAD = {"env": "mpe2.simple_spread_v4", "env_config": {"N": 2, "max_cycles": 7}}
 TURNS = {"env": Nim, "policies": {"a": "a", "b": "b"}}
 UNNAMED = {"env": Shifts, "env_config": {"named": False}}
+QUICK = {"env": Signal, "seed": 1, "xla": False, "num_workers": 0, "gamma": 0.9}
+QUICK |= {"model": tfrl.GRUConfig(hidden=[16], units=32), "rollout_fragment_length": 4}
+DQN = {"lr": 5e-3, "epsilon": [[0, 0.3], [2000, 0.05]], "burn_in": 0, "num_envs_per_worker": 32}
+DQN |= {"replay_capacity": 1000, "learning_starts": 200}
+DQN |= {"train_batch_size": 128, "training_intensity": 8}
+IMPALA = {"lr": 0.02, "entropy_coeff": 0.01, "lambda_": 1, "train_batch_size": 256}
+IMPALA |= {"separate_critic": False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [tfrl.DQNConfig(**QUICK, **DQN), tfrl.IMPALAConfig(**QUICK, **IMPALA)],
+    ids=lambda config: config.algo,
+)
+def test_a_task_that_needs_a_message_and_a_memory_is_learned_only_with_both(config):
+    def trained(most, **changes):
+        """The share of right answers, and the steps that it took. Guessing gets half."""
+        with config.replace(**changes).build() as algo:
+            result = algo.train()
+            while result["timesteps_total"] < most and not result["episode_reward_mean"] > 1.85:
+                result = algo.train()
+            with algo.lock:
+                score = tfrl.evaluate(algo.policy, 100, seed=0)["agent_reward_mean/listener"]
+        print(config.algo, changes, score, result["timesteps_total"])
+        return score, result["timesteps_total"]
+
+    score, steps = trained(100_000)
+    assert score > 0.95
+    assert trained(steps, model=tfrl.MLPConfig(hidden=[16]))[0] < 0.7
+    assert trained(steps, env_config={"muted": True})[0] < 0.7
 
 
 @pytest.mark.slow

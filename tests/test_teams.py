@@ -267,20 +267,6 @@ def test_self_play_finds_the_winning_moves_and_resumes_with_its_pool(tmp_path):
         assert len(algo.loop.league.copies) == result["self_play/pool_size"] > 4
 
 
-@pytest.mark.slow
-def test_a_worker_that_dies_is_replaced(tmp_path):
-    def make(context):
-        def die_once():
-            if context.worker_index == 2 and not context.recreated_worker:
-                os.abort()
-
-        return Shifts(fault=die_once)
-
-    with tiny(env=make, num_workers=2).build() as algo:
-        result = algo.train()
-    assert (result["num_worker_restarts"], result["episode_reward_mean"]) == (1, 62)
-
-
 def test_a_team_with_a_continuous_agent_gets_no_adaptive_horizon():
     class Mixed(Signal):
         def action_space(self, agent):

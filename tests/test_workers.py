@@ -16,8 +16,10 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.cluster_utils import Cluster
 
 import tfrl
+from tests.games import Shifts
 from tests.helpers import Faulty, Toy, Traced, same_weights, shake, tiny, train_until_update
 from tests.sampling import sampled
+from tfrl.cluster.hosts import LocalHosts
 from tfrl.cluster.ray_hosts import RayHosts
 from tfrl.cluster.ray_private import private_settings
 from tfrl.learning.batch import unroll
@@ -54,6 +56,38 @@ def recovered(workers, restarts=1):
     return lambda r: (r["num_healthy_workers"], r["num_worker_restarts"]) == (workers, restarts)
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """What follows an exception does not depend on Ray, whose workers take 10 s each to start."""
+    monkeypatch.setattr("tfrl.rollout.workers.make_hosts", lambda config: LocalHosts())
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_training_goes_on_with_one_worker_and_raises_with_none(in_this_process, name):
+    settings = SOURCES[name] | {"ignore_worker_failures": True, "max_worker_retries": 1}
+    with faulty(name, 2, settings, bad_indices=[1]).build() as algo:
+        result = algo.train()
+        assert result["num_healthy_workers"] == 1 and result["timesteps_total"] > 0
+        # Now as with bad_indices=[1, 2], without paying for two more processes.
+        algo.foreach_env(lambda env: setattr(env, "is_bad", True))
+        with pytest.raises(tfrl.WorkerError, match=r"Every worker has failed.*simulator broke"):
+            train_until(algo, lambda result: False)
+
+
+def test_workers_that_are_all_bad_from_the_start_raise(in_this_process):
+    settings = {"ignore_worker_failures": True, "max_worker_retries": 1}
+    config = faulty("impala", 1, settings, bad_indices=[1])
+    with config.build() as algo, pytest.raises(tfrl.WorkerError, match="1 retries"):
+        algo.train()
+
+
+def test_a_constructor_that_fails_is_retried_while_the_rest_train(in_this_process, caplog):
+    config = faulty("pg", 2, {"ignore_worker_failures": True}, bad_indices=[1], fault="constructor")
+    with config.build() as algo:
+        result = train_until(algo, lambda r: r["num_worker_restarts"] >= 1)
+    assert result["num_healthy_workers"] == 1 and "no licence for the simulator" in caplog.text
+
+
 class TestOnTheUsersRay:
     @pytest.fixture(autouse=True, scope="class")
     @classmethod
@@ -63,23 +97,6 @@ class TestOnTheUsersRay:
         yield
         assert ray.is_initialized(), "tfrl stopped a Ray that it did not start"
         ray.shutdown()
-
-    @pytest.mark.parametrize("name", SOURCES)
-    def test_training_goes_on_with_one_worker_and_raises_with_none(self, name):
-        settings = SOURCES[name] | {"ignore_worker_failures": True, "max_worker_retries": 1}
-        with faulty(name, 2, settings, bad_indices=[1]).build() as algo:
-            result = algo.train()
-            assert result["num_healthy_workers"] == 1 and result["timesteps_total"] > 0
-            # Now as with bad_indices=[1, 2], without paying for two more processes.
-            algo.foreach_env(lambda env: setattr(env, "is_bad", True))
-            with pytest.raises(tfrl.WorkerError, match=r"Every worker has failed.*simulator broke"):
-                train_until(algo, lambda result: False)
-
-    def test_workers_that_are_all_bad_from_the_start_raise(self):
-        settings = {"ignore_worker_failures": True, "max_worker_retries": 1}
-        config = faulty("impala", 1, settings, bad_indices=[1])
-        with config.build() as algo, pytest.raises(tfrl.WorkerError, match="1 retries"):
-            algo.train()
 
     def test_a_slow_simulator_is_waited_for_and_an_error_comes_with_its_traceback(self):
         sizes = {"rollout_fragment_length": 20, "train_batch_size": 20, "num_envs_per_worker": 1}
@@ -94,14 +111,6 @@ class TestOnTheUsersRay:
                 algo.train()
         assert str(caught.value).startswith("Worker 1 failed: RuntimeError: the simulator broke")
         assert 'helpers.py", line' in str(caught.value)
-
-    def test_a_constructor_that_fails_is_retried_while_the_rest_train(self, caplog):
-        config = faulty(
-            "pg", 2, {"ignore_worker_failures": True}, bad_indices=[1], fault="constructor"
-        )
-        with config.build() as algo:
-            result = train_until(algo, lambda r: r["num_worker_restarts"] >= 1)
-        assert result["num_healthy_workers"] == 1 and "no licence for the simulator" in caplog.text
 
     def test_a_lost_worker_is_replaced_as_it_was_but_with_new_seeds(self):
         def spoil(env, fault):
@@ -127,6 +136,18 @@ class TestOnTheUsersRay:
                 assert algo.foreach_env(lambda env: env.level) == [7] * 4
                 assert not set(seeds) & set(algo.foreach_env(lambda env: env.seeds[0]))
                 assert not psutil.pid_exists(pid)
+
+    def test_a_teams_worker_that_raises_and_then_dies_is_replaced(self):
+        def fail(env, fault):
+            env.fault = fault
+
+        config = tiny("dqn", env=Shifts, num_workers=1, ignore_worker_failures=True)
+        with config.build() as algo:
+            for restarts, fault in enumerate([lambda: 1 / 0, os.abort], 1):
+                algo.foreach_env(functools.partial(fail, fault=fault), remember=False)
+                assert train_until(algo, recovered(1, restarts))["episode_reward_mean"] == 62
+            agent, t = algo.source.replay.sample(500, 0).windows.obs[-1][:2].transpose(2, 0, 1)
+        assert (agent[0] == agent[1]).all() and (t[0] + 1 == t[1]).all()
 
     def test_a_lost_replay_shard_is_replaced_and_learning_goes_on(self):
         with tiny("apex", num_workers=1).build() as algo:
