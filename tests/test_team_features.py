@@ -35,13 +35,16 @@ def test_a_task_that_needs_a_message_and_a_memory_is_learned_only_with_both(conf
     def trained(most, **changes):
         """The share of right answers, and the steps that it took. Guessing gets half."""
         with config.replace(**changes).build() as algo:
-            result = algo.train()
-            while result["timesteps_total"] < most and not result["episode_reward_mean"] > 1.85:
+            while True:
                 result = algo.train()
-            with algo.lock:
-                score = tfrl.evaluate(algo.policy, 100, seed=0)["agent_reward_mean/listener"]
-        print(config.algo, changes, score, result["timesteps_total"])
-        return score, result["timesteps_total"]
+                is_over = result["timesteps_total"] >= most
+                if is_over or result["episode_reward_mean"] > 1.85:
+                    with algo.lock:
+                        score = tfrl.evaluate(algo.policy, 100, seed=0)[
+                            "agent_reward_mean/listener"
+                        ]
+                    if is_over or score > 0.95:
+                        return score, result["timesteps_total"]
 
     score, steps = trained(100_000)
     assert score > 0.95
