@@ -83,7 +83,6 @@ def test_train_resume_export_and_evaluate(tmp_path):
     }
 
 
-@pytest.mark.thorough_except("15")
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_exits(number, tmp_path):

@@ -71,7 +71,6 @@ def default(env, **settings):
     return tfrl.A2CConfig(env=env, seed=0, xla=False, train_batch_size=80, **settings)
 
 
-@pytest.mark.thorough_except("instance")
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["instance", "lambda", "wrapped", Once, Alone])
 def test_a_single_environment_trains_and_is_evaluated(kind):

@@ -189,7 +189,6 @@ def test_every_resume_continues_the_random_streams_in_new_episodes(tmp_path):
     assert not np.array_equal(fragment.action, expected.action) and drawn != number
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["pg", pytest.param("apex", marks=slow)])
 def test_a_run_of_four_workers_resumes_with_none_after_a_move(name, tmp_path, monkeypatch):
     # Four workers in this process. `benchmarks.faults moved` does the same on Ray.

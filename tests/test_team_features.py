@@ -168,3 +168,14 @@ def test_noise_is_held_only_if_asked(hold):
         actions = sampled(algo, 24, "speaker").action[:-1]
     repeats = np.mean(actions[1:] == actions[:-1])
     assert repeats > 0.8 if hold else repeats < 0.25
+
+
+def test_a_policy_that_is_not_trained_does_not_explore():
+    settings = {"env": Signal, "policies_to_train": ["listener"], "epsilon": 1.0, "compile": False}
+    with tiny("dqn", learning_starts=10**6, **settings).build() as algo:
+        sampled(algo, 4, "listener")
+        players = algo.workers.pool.local_actor(0).players
+    assert {name: float(x.actor.head.epsilon) for name, x in players.items()} == {
+        "speaker": 0,
+        "listener": 1,
+    }

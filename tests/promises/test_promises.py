@@ -154,7 +154,6 @@ def test_a_stored_team_trains_on(release):
     assert result["training_iteration"] == 2 and "learner/listener/loss" in result
 
 
-@pytest.mark.thorough
 @since_0_2
 def test_stored_seeds_resume(release, tmp_path):
     shutil.copytree(release / "seeds", tmp_path / "seeds")

@@ -34,6 +34,8 @@ def resumed(config: Config, stored: Mapping[str, Any]) -> Config:
     changed = {key for key in now.keys() & stored.keys() if now[key] != stored[key]}
     if "lr" in changed and "lr_kl_target" in stored.keys() - changed:
         config = config.replace(lr_kl_target=None)  # A learning rate that is given does not adapt.
+    if "stagger_envs" in changed and "whole_rounds" not in changed and now["stagger_envs"]:
+        config = config.replace(whole_rounds=False)  # It was chosen because nothing staggered.
     is_adaptive = now.get("adaptive_horizon") and "adaptive_horizon" not in changed
     if is_adaptive and changed & {"gamma", "lambda_"}:
         message = "With a new `gamma` or `lambda_`, the run goes on without `adaptive_horizon`."

@@ -110,6 +110,7 @@ class Replay:
         seat, env = np.divmod(fragment.env_id - index * envs, envs * self._config.num_samplers)
         streams = seat.astype(int) * self._a_seat + worker * envs + env
         while streams.max() >= len(self._written):
+            _require_memory(self._spec, self._task, 2 * len(self._written))
             self._make_room(2 * len(self._written))
         left = np.arange(fragment.width)
         while len(left):  # Each pass takes every stream's earliest column that is left.
@@ -256,7 +257,12 @@ def require_room(spec: ReplaySpec, task: Task, machines: float = 1) -> None:
             f"`replay_capacity` ({capacity}) must be at least {least}, to hold a window of "
             f"{config.window_rows} steps for each of a policy's {spec.streams} agents in all games."
         )
-    shapes = _shapes(spec, task, spec.streams).values()
+    _require_memory(spec, task, spec.streams, machines)
+
+
+def _require_memory(spec: ReplaySpec, task: Task, streams: int, machines: float = 1) -> None:
+    config, capacity = spec.config, spec.config.replay_capacity
+    shapes = _shapes(spec, task, streams).values()
     needed = sum(np.prod(shape, dtype=float) * np.dtype(dtype).itemsize for shape, dtype in shapes)
     needed += 4.3 * capacity / config.sequence_length  # Priorities.
     free = psutil.virtual_memory().available * machines

@@ -99,8 +99,9 @@ class Worker:
             self._set_weights(weights)
         sampler.noise.begin(timesteps, stages)
         epsilon = self.spec.config.epsilon_at(timesteps, self.index)
-        for actor in filter(None, [*(x.actor for x in self.players.values()), self._opponent]):
-            actor.explore(max(epsilon, least_epsilon(sampler.noise.stages)))
+        for player in self.players.values():
+            if player.policy.is_trained:  # The others, and self-play's past copy, play their best.
+                player.actor.explore(max(epsilon, least_epsilon(sampler.noise.stages)))
         while columns:
             active, known = self._schedule.take(columns), len(sample.episodes)
             try:
@@ -155,7 +156,7 @@ class Worker:
         except Exception as error:  # An environment that has gone another way may refuse an action.
             self.sampler = self._begin_episodes(int(self._random.integers(2**30)))
             for player in self.players.values():
-                player.number += 1
+                player.number, player.held = player.number + 1, Columns()
             return str(error) if isinstance(error, DataError) else f"the replay raised {error!r}."
         self.sampler.carry_on(carried)
         own = json.loads(saved["worker"].item())
