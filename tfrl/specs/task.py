@@ -78,7 +78,9 @@ class Task:
 
     def with_extras(self, names: Sequence[str]) -> "Task":
         parts = self.obs.space, self.action.space, self.critic_spaces, self.log
-        return Task(*parts, (*self.extras, *names))
+        task = Task(*parts, (*self.extras, *names))
+        task.behind = self.behind
+        return task
 
     def actor_fields(self, obs: Sequence[Any]) -> Sequence[Any]:
         """From one array for each field of `full`, those that the actor reads."""

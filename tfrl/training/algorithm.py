@@ -196,7 +196,7 @@ class Algorithm:
         budget = final_score.SHARE * stats.timesteps / config.num_samplers
         budget /= _TEAM_STEP_COST if self.team else 1
         # Making a copy may be slow too, so these are fewer than training made.
-        most = min(config.envs_per_sampler, max(config.envs_per_sampler // 4, 4))
+        most = min(config.envs_per_sampler, max(config.envs_per_sampler // 4, 4, least))
         count = side_by_side(int(np.clip(0.6 * budget / length, least, final_score.MOST)), most)
         # Timings choose only where the copies run. A process takes a second to start.
         is_long = final_score.SHARE * stats.seconds > 1 and count > 1

@@ -109,7 +109,7 @@ class Algorithm:
     def __getattr__(self, name: str) -> Any:
         if "tfrl" not in vars(self):
             raise AttributeError(name)
-        if not hasattr(self.tfrl, name):
+        if name in lacking.INSTEAD or not hasattr(self.tfrl, name):
             raise lacking.attribute("Algorithm", name, [*dir(self), *dir(self.tfrl)])
         return getattr(self.tfrl, name)
 
