@@ -30,7 +30,13 @@ class Patience(gymnasium.Env):
             self.waits = action == self.patient
         reward = self.later * (self.t == self.delay) if self.waits else self.now * (self.t == 1)
         choice = 0 if self.is_hidden else 2 * self.waits - 1
-        return np.float32([0, choice, self.t / self.length]), reward, self.t == self.length, False, {}
+        return (
+            np.float32([0, choice, self.t / self.length]),
+            reward,
+            self.t == self.length,
+            False,
+            {},
+        )
 
 
 class Cue(gymnasium.Env):
@@ -41,7 +47,12 @@ class Cue(gymnasium.Env):
     """
 
     def __init__(self, delay=60, is_continuous=False, distracts=False, is_picture=False, scale=1):
-        self.delay, self.distracts, self.is_picture, self.scale = delay, distracts, is_picture, scale
+        self.delay, self.distracts, self.is_picture, self.scale = (
+            delay,
+            distracts,
+            is_picture,
+            scale,
+        )
         self.observation_space = box(7, 7, 3, low=0, high=1) if is_picture else box(6)
         self.action_space = box(1, low=-1, high=1) if is_continuous else spaces.Discrete(4)
 
@@ -87,7 +98,9 @@ class CueTeam(pettingzoo.ParallelEnv):
     def reset(self, seed=None, options=None):
         self.agents = list(self.possible_agents)
         seeds = (None, None) if seed is None else (2 * seed, 2 * seed + 1)
-        return {k: self.envs[k].reset(seed=x)[0] for k, x in zip(self.agents, seeds, strict=True)}, {}
+        return {
+            k: self.envs[k].reset(seed=x)[0] for k, x in zip(self.agents, seeds, strict=True)
+        }, {}
 
     def step(self, actions):
         steps = {name: self.envs[name].step(action) for name, action in actions.items()}

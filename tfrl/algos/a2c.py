@@ -1,15 +1,14 @@
 """Advantage actor-critic (Mnih et al. 2016): one gradient step on each batch."""
 
 from tfrl.configs.on_policy import A2CSettings
+from tfrl.learning.actor_critic import ActorCritic
 from tfrl.learning.batch import Batch, Scalars
-from tfrl.learning.learner import BaseLearner
 from tfrl.models.heads import Outputs
-from tfrl.ops import losses
 from tfrl.ops.compiling import Tensors
 from tfrl.specs.fragment import Fragment
 
 
-class A2CLearner(BaseLearner[A2CSettings]):
+class A2CLearner(ActorCritic[A2CSettings]):
     def learn(self, fragment: Fragment, settings: Scalars) -> Tensors:
         with self.normalizing(fragment, settings) as settings:
             batch, measured = self.prepare(fragment, settings)
@@ -19,11 +18,5 @@ class A2CLearner(BaseLearner[A2CSettings]):
         return self.with_advantages(fragment, settings, self.config.lambda_)
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:
-        terms = losses.actor_critic(
-            -outputs.policy.log_prob(batch.rows.action) * batch.targets["advantage"],
-            outputs.value - batch.targets["value"],
-            outputs.policy.entropy(),
-            vf_loss_coeff=self.config.vf_loss_coeff,
-            entropy_coeff=batch.settings["entropy_coeff"],
-        )
-        return terms | {"value": outputs.value * batch.settings["reward_scale"]}
+        policy_loss = -outputs.policy.log_prob(batch.rows.action) * batch.targets["advantage"]
+        return self.terms(policy_loss, batch.targets["value"], outputs, batch)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfrl.configs.offline import BCSettings
 from tfrl.datasets.sampling import Steps
-from tfrl.learning.batch import Batch, Scalars, real_steps, unroll, with_advantages
+from tfrl.learning.batch import Batch, Scalars, gae, real_steps, unroll
 from tfrl.learning.learner import BaseLearner, Update
 from tfrl.models.heads import Outputs
 from tfrl.models.network import Network
@@ -30,9 +30,8 @@ class BCLearner(BaseLearner[BCSettings]):
     def learn(self, fragment: Fragment, settings: Scalars) -> tuple[Tensors, tf.Tensor]:
         config, fragment = self.config, self._with_raw_actions(fragment)
         values, settings = unroll(self.network, fragment)[0].value, self.with_scale(settings)
-        batch = with_advantages(
-            fragment, values, settings, gamma=config.gamma, lam=config.lambda_, after=None
-        )
+        targets = {"value": gae(fragment, values, settings, config.lambda_)[1]}
+        batch = Batch(fragment.map_rows(lambda x: x[:-1]), real_steps(fragment), targets, settings)
         state = unroll(self.network, batch.rows)[1]
         metrics, _ = self.step(batch)
         metrics["explained_variance"] = losses.explained_variance(
@@ -50,7 +49,7 @@ class BCLearner(BaseLearner[BCSettings]):
             "loss": action_loss + self.config.vf_loss_coeff * vf_loss,
             "action_loss": action_loss,
             "vf_loss": vf_loss,
-            "value": outputs.value * batch.settings["reward_scale"],
+            "value": outputs.value * batch.settings["reward_scale"] + batch.settings["level"],
         }
 
     def evaluate(self, fragment: Fragment, timesteps: int) -> Update:

@@ -2,7 +2,6 @@
 
 from tfrl.algos.a2c import A2CLearner
 from tfrl.learning.batch import Batch, Scalars
-from tfrl.ops import losses
 from tfrl.ops.compiling import Tensors
 from tfrl.specs.fragment import Fragment
 
@@ -15,6 +14,4 @@ class PGLearner(A2CLearner):
     """
 
     def prepare(self, fragment: Fragment, settings: Scalars) -> tuple[Batch, Tensors]:
-        batch, measured = self.with_advantages(fragment, settings, lam=1)
-        advantage = losses.standardize(batch.targets["value"], batch.mask)
-        return batch.with_targets(advantage=advantage), measured
+        return self.with_advantages(fragment, settings, lam=1, baseline=False)

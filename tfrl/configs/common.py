@@ -105,7 +105,7 @@ class Config(Settings):
     seed: Annotated[Int, pydantic.Field(ge=0, lt=2**63)] | None = None
     """The random seed. By default, tfrl picks one and saves it in the run's config."""
     gamma: Fraction = 0.99
-    """The discount factor. PPO with `adaptive_horizon` chooses 0.999."""
+    """The discount factor. Policy-gradient algorithms choose 0.9999, with `adaptive_horizon`."""
     lr: Schedule = 1e-3
     """Adam's learning rate: a number, or a linear schedule `[[step, value], ...]`. PPO adapts it
     only if you leave it out, or also set `lr_kl_target`."""
@@ -200,6 +200,15 @@ class Config(Settings):
     @property
     def has_critic(self) -> bool:
         """Whether the value has a network of its own."""
+        return False
+
+    @property
+    def has_near_value(self) -> bool:
+        """Whether it learns a second value, with a short horizon."""
+        return False
+
+    @property
+    def predicts_reward(self) -> bool:
         return False
 
     @property

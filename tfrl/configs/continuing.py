@@ -37,8 +37,8 @@ def resumed(config: Config, stored: Mapping[str, Any]) -> Config:
     if "stagger_envs" in changed and "whole_rounds" not in changed and now["stagger_envs"]:
         config = config.replace(whole_rounds=False)  # It was chosen because nothing staggered.
     is_adaptive = now.get("adaptive_horizon") and "adaptive_horizon" not in changed
-    if is_adaptive and changed & {"gamma", "lambda_"}:
-        message = "With a new `gamma` or `lambda_`, the run goes on without `adaptive_horizon`."
+    if is_adaptive and "gamma" in changed:
+        message = "With a new `gamma`, the run goes on without `adaptive_horizon`."
         logging.getLogger("tfrl").warning(message)
         config = config.replace(adaptive_horizon=False)
     return config

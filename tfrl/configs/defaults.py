@@ -15,13 +15,6 @@ from tfrl.specs.task import Task
 
 C = TypeVar("C", bound=Config)
 _BATCH = "rollout_fragment_length", "train_batch_size", "minibatch_size"
-_SHARES = "num_envs_per_worker", "train_batch_size", "minibatch_size"
-# Large updates while there is much to learn, and then small ones, so that what is learned stays.
-_KL_TARGET = ((0, 0.03), (1_000_000, 0.004))
-# Exact recall needs sharp logits, which small updates would take too long to reach.
-_KL_TARGET_OF_RECALL = ((0, 0.1), (1_500_000, 0.02))
-# After exploration has faded, a high rate keeps a policy from settling on a long, exact path.
-_LR_OF_RECALL = ((0, 2e-3), (1_500_000, 2e-3), (1_600_000, 3e-4))
 
 
 def choose(
@@ -34,20 +27,17 @@ def choose(
     """`most_envs` is 1 if no second copy of the environment can be made, and otherwise None."""
     chosen: dict[str, Any] = {}
     if isinstance(config, PolicyGradientSettings):
-        chosen = _unset(config, _networks(config, task))
+        chosen = _unset(config, _networks(config, task) | _objective(config))
+    memory = config.model.memory_settings
+    reach = _unset(config, _reach(config, memory, task, episode_lengths)) if memory else {}
     if isinstance(config, ReplaySettings):
-        chosen = _unset(config, _replay(config, task))
-    chosen |= _unset(config, _rewards(config, task) | _pictures(config, task))
-    # Pictures make long sequences costly, and control needs no more than the last few steps.
-    is_recall = not (task.continuous or any(config.model.pictures_in(task.obs)))
-    if isinstance(config, PPOSettings) and is_recall and (memory := config.model.memory_settings):
-        chosen |= _unset(config, _horizon(applied(config, chosen)))
-        # Otherwise the batch follows from the number of environments.
-        is_plain = not (most_envs or config.num_workers or _is_given(config, "num_envs_per_worker"))
-        reach = _reach(config, memory, task, episode_lengths)
-        chosen |= _unset(config, {k: x for k, x in reach.items() if is_plain or k not in _SHARES})
+        chosen = _unset(config, _replay(config, applied(config, reach), task))
+    chosen |= reach | _unset(config, _pictures(config, task))
+    if wrappers.has_atari(config.wrappers):
+        chosen |= _unset(config, {"clip_rewards": True})
     if isinstance(config, PPOSettings):
-        chosen |= _updates(applied(config, chosen), most_envs, is_graph, chosen)
+        is_long = "rollout_fragment_length" in chosen
+        chosen |= _updates(applied(config, chosen), most_envs, is_graph, is_long)
     elif most_envs:
         envs = min(applied(config, chosen).envs_per_sampler, most_envs)
         chosen |= _unset(config, {"num_envs_per_worker": envs})
@@ -62,8 +52,6 @@ def for_team(config: OnlineConfig, team: Team) -> dict[str, Any]:
         values["whole_rounds"] = True
     if is_central:
         values["separate_critic"] = True
-    if any(task.continuous for task in team.values()):
-        values["adaptive_horizon"] = False
     if config.self_play:
         values["entropy_coeff"] = 0.2  # Or both sides settle on a few lines of play.
     values = _unset(config, {k: x for k, x in values.items() if k in type(config).model_fields})
@@ -73,13 +61,6 @@ def for_team(config: OnlineConfig, team: Team) -> dict[str, Any]:
 def _width(task: Task) -> int:
     inputs = sum(f.width for f in task.full.obs.fields if f.is_discrete or len(f.shape) < 2)
     return 64 if inputs <= 32 else 128 if inputs <= 128 else 256
-
-
-def _rewards(config: OnlineConfig, task: Task) -> dict[str, Any]:
-    values: dict[str, Any] = {"clip_rewards": True} if wrappers.has_atari(config.wrappers) else {}
-    if config.exploration_bonus and isinstance(config, PolicyGradientSettings) and task.discrete:
-        values["entropy_coeff"] = 0.01  # Or the policy settles on the first tour that pays.
-    return values
 
 
 def behind_pictures(config: Config, task: Task) -> dict[str, Any]:
@@ -105,7 +86,7 @@ def _pictures(config: OnlineConfig, task: Task) -> dict[str, Any]:
     values = behind_pictures(config, task)
     if isinstance(config, PolicyGradientSettings):
         if not task.continuous:
-            values |= {"entropy_coeff": 0.01 if has_frames else 0.02, "hold_noise": False}
+            values["hold_noise"] = False
         if has_frames:
             values["lr"] = 5e-4
     elif has_frames:
@@ -117,7 +98,8 @@ def _pictures(config: OnlineConfig, task: Task) -> dict[str, Any]:
     return values
 
 
-def _replay(config: ReplaySettings, task: Task) -> dict[str, Any]:
+def _replay(config: ReplaySettings, long: ReplaySettings, task: Task) -> dict[str, Any]:
+    """`long` is `config` with its sequences chosen."""
     width, model = min(2 * _width(task), 256), config.model
     values: dict[str, Any] = {}
     if not model.is_custom:
@@ -141,8 +123,8 @@ def _replay(config: ReplaySettings, task: Task) -> dict[str, Any]:
         )
     # Every row that attention reaches was stored by older weights, so all of them are refreshed.
     each = config.replay_capacity // (config.envs_per_sampler * config.num_samplers)
-    spare = each - config.window_rows - 2 * config.rollout_fragment_length
-    if (rows := min(model.reach, config.burn_in_rows + spare // 2)) > config.burn_in_rows:
+    spare = each - long.window_rows - 2 * long.rollout_fragment_length
+    if (rows := min(long.model.reach, long.burn_in_rows + spare // 2)) > long.burn_in_rows:
         values["burn_in"] = rows
     return values
 
@@ -169,18 +151,27 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     return values | {"separate_critic": False}
 
 
-def _horizon(config: PPOSettings) -> dict[str, Any]:
-    is_fixed = any(_is_given(config, key) for key in ("gamma", "lambda_", "adaptive_horizon"))
-    if not config.adaptive_horizon and (is_fixed or config.separate_critic or config.learner):
-        return {}
-    return {"adaptive_horizon": True, "gamma": 0.999}
+def _objective(config: PolicyGradientSettings) -> dict[str, Any]:
+    values: dict[str, Any] = {"entropy_coeff": _fading(0.01, 1_000_000)}
+    if config.model.has_memory:
+        values["reward_loss_coeff"] = 1.0
+    is_fixed = any(_is_given(config, key) for key in ("gamma", "adaptive_horizon"))
+    if config.adaptive_horizon or (config.normalize_rewards and not is_fixed):
+        values |= {"adaptive_horizon": True, "gamma": 0.9999}
+    return values
+
+
+def _fading(first: float, halved_at: int) -> tuple[tuple[int, float], ...]:
+    """It halves again whenever the steps grow fivefold, so it suits any budget."""
+    return ((0, first), *((halved_at * 5**i, first / 2 ** (i + 1)) for i in range(4)))
 
 
 def _reach(
-    config: PPOSettings, model: MemoryConfig, task: Task, episode_lengths: Callable[[], list[int]]
+    config: OnlineConfig, model: MemoryConfig, task: Task, episode_lengths: Callable[[], list[int]]
 ) -> dict[str, Any]:
     """Gradients and attention reach over an episode, as far as the core can afford."""
-    values = {f"model.{key}": value for key, value in model.for_recall(_width(task)).items()}
+    own = {} if _pictures_in(config, task) else model.for_recall(_width(task))
+    values = {f"model.{key}": value for key, value in own.items()}
     is_cut = any(_is_given(config, key) for key in _BATCH)
     has_window = model.window and not _is_given(config, f"model.{model.window}")
     if (is_cut and not has_window) or not (lengths := sorted(episode_lengths())):
@@ -192,32 +183,29 @@ def _reach(
     if is_cut or span <= model.short_episode:
         return values
     if span > 16:
-        least = _rewards(config, task).get("entropy_coeff", 0.0)
-        values["entropy_coeff"] = ((0, 0.03), (1_500_000, least))
         values["model.use_episode_step"] = model.gains_from_clock and lengths[0] == lengths[-1]
-    values["rollout_fragment_length"] = length = min(max(span, 32), model.longest_sequence)
-    # A batch holds a whole episode of each environment, so a late reward reaches its action.
-    rows = 4096 if span > 64 else 2048
-    values |= {"num_envs_per_worker": rows // max(span, length), "train_batch_size": rows}
-    return values | {"minibatch_size": 512, "num_epochs": 3, "lr": _LR_OF_RECALL}
+    length = min(max(span, 32), model.longest_sequence)
+    if isinstance(config, ReplaySettings):  # A small buffer may have room for less.
+        room = config.replay_capacity // (config.envs_per_sampler * config.num_samplers)
+        length = max(min(length, (room - config.window_rows) // 4), config.rollout_fragment_length)
+    return values | {"rollout_fragment_length": length}
 
 
 def _updates(
-    config: PPOSettings, most_envs: int | None, is_graph: bool, chosen: dict[str, Any]
+    config: PPOSettings, most_envs: int | None, is_graph: bool, is_long: bool
 ) -> dict[str, Any]:
     # A shared value keeps the policy's features moving, and does best with small, brief updates.
     rows, epochs, envs, lr = (
         (2048, 10, 16, 1e-3) if config.separate_critic else (1024, 4, 32, 1.5e-3)
     )
-    if "rollout_fragment_length" in chosen:
+    if is_long:
         rows = max(2048, envs * config.rollout_fragment_length)
     rows = max(rows // 4 if most_envs else rows, config.minibatch_size or 0)
     columns = math.ceil(config.sequences(config.train_batch_size or rows) / config.num_samplers)
     envs = min(columns, most_envs or (64 if is_graph else envs))
     values = _unset(config, {"num_envs_per_worker": envs, "num_epochs": epochs, "lr": lr})
-    if "lr" in values or "lr" in chosen:
-        target = _KL_TARGET_OF_RECALL if "rollout_fragment_length" in chosen else _KL_TARGET
-        values |= _unset(config, {"lr_kl_target": target})
+    if "lr" in values:
+        values |= _unset(config, {"lr_kl_target": _fading(0.04, 200_000)})
 
     envs = config.num_envs_per_worker or envs
     one_round = config.num_samplers * envs * config.rollout_fragment_length

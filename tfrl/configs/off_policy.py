@@ -49,9 +49,9 @@ class ReplaySettings(OnlineConfig):
     checkpoint_replay: bool = True
     """Keeps the replay buffer in a run's newest checkpoint, so that a resume goes on with it."""
     hold_noise: bool = True
-    """For up to 100,000 steps, holds random actions for several steps at a time in environments
-    that have neither terminated nor given a positive reward. DQN and Ape-X also keep epsilon at or
-    above the fraction of such environments whose reward has never changed. Setting epsilon turns it
+    """Holds random actions for several steps at a time, early in a run or while every step pays the
+    same, in environments that have not yet terminated. DQN and Ape-X also keep epsilon at or above
+    the fraction of such environments whose reward has never changed. Setting epsilon turns it
     off."""
     timesteps_per_iteration: Natural = 1000
 

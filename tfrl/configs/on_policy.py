@@ -18,8 +18,10 @@ class PolicyGradientSettings(OnlineConfig):
     is_policy_gradient: ClassVar[bool] = True
 
     entropy_coeff: Schedule = 0.0
-    """The weight of the entropy bonus, or a schedule. tfrl may choose one for images, long
-    episodes, `self_play` and `exploration_bonus`."""
+    """The weight of the entropy bonus, or a schedule. By default, it depends on the task."""
+    barrier_coeff: Schedule = 0.003
+    """The weight of a penalty that keeps every choice's probability above zero, and continuous
+    actions from running far past their bounds. It may be a schedule."""
     vf_loss_coeff: Weight = 1.0
     """The weight of the value loss."""
     stagger_envs: bool = True
@@ -35,8 +37,13 @@ class PolicyGradientSettings(OnlineConfig):
     """Keys of a Dict observation that only the critic sees. The policy and its exports do not need
     them."""
     hold_noise: bool = True
-    """For up to 100,000 steps, holds the exploration noise for several steps at a time in
-    environments that have neither terminated nor given a positive reward."""
+    """Holds the exploration noise for several steps at a time, early in a run or while every step
+    pays the same, in environments that have not yet terminated."""
+    adaptive_horizon: bool = False
+    """Also learns a value with a discount of 0.99, and leans on it as far as later rewards are
+    noisy. It is on by default, unless you set `gamma`."""
+    reward_loss_coeff: Weight = 0.0
+    """The weight of a loss that predicts the next reward. With a memory, the default is 1."""
 
     @pydantic.model_validator(mode="after")
     def _check_critic(self) -> Self:
@@ -65,7 +72,16 @@ class PolicyGradientSettings(OnlineConfig):
         return self.critic_width or 1
 
     def schedules(self) -> dict[str, Schedule]:
-        return super().schedules() | {"entropy_coeff": self.entropy_coeff}
+        barrier = {"barrier_coeff": self.barrier_coeff} if self.barrier_coeff else {}
+        return super().schedules() | {"entropy_coeff": self.entropy_coeff} | barrier
+
+    @property
+    def has_near_value(self) -> bool:
+        return self.adaptive_horizon
+
+    @property
+    def predicts_reward(self) -> bool:
+        return self.reward_loss_coeff > 0
 
     @property
     def holds_noise(self) -> bool:
@@ -151,10 +167,6 @@ class PPOSettings(SyncSettings):
     """The weight of a penalty on the KL divergence from the policy that collected the batch."""
     kl_target: Positive | None = None
     """If set, `kl_coeff` adapts to keep the KL divergence near this value."""
-    adaptive_horizon: bool = False
-    """Measures how far ahead actions affect the reward, and gives later rewards less weight in the
-    advantage. It is on by default for a memory with discrete actions and no images, unless you set
-    `gamma`, `lambda_`, a separate critic or your own `learner`."""
 
     @property
     def minibatch_rows(self) -> float:
@@ -181,8 +193,6 @@ class PPOSettings(SyncSettings):
     @pydantic.model_validator(mode="after")
     def _check_ppo(self) -> Self:
         _check_fits(self, self.minibatch_size)
-        if self.adaptive_horizon and "separate_critic" in self.model_fields_set and self.has_critic:
-            raise ConfigError("`adaptive_horizon` needs a shared value: set separate_critic=false.")
         if self.kl_target and not self.kl_coeff:
             raise ConfigError("`kl_target` adapts `kl_coeff`, which is 0; start it at, say, 0.2.")
         return self

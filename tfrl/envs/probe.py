@@ -3,14 +3,18 @@
 How far a probe plays never depends on the clock, since the copy may remember it.
 """
 
+import collections
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
 
+from tfrl.base.global_random import Stream
+from tfrl.envs.games import Game
 from tfrl.envs.isolated import Isolated
 from tfrl.envs.making import close_env, innermost
 from tfrl.specs.masks import mask_in, random_action
@@ -66,16 +70,42 @@ def step_seconds(env: Any) -> float:
 def episode_lengths(env: Any) -> list[int]:
     """Of a few episodes of random play, always the same, in fewer steps than a default batch has.
     Empty if a step fails, which sampling will report."""
-    actions, lengths = copy.deepcopy(env.action_space), list[int]()
-    env = Isolated(env)
+    lengths, play = list[int](), _game_length if isinstance(env, Game) else _length
     try:
-        actions.seed(0)
         while len(lengths) < _EPISODES and sum(lengths) < ENOUGH_STEPS:
-            (obs, _), length, ends = env.reset(seed=len(lengths)), 0, [False]
-            while length < LONGEST and not any(ends):
-                obs, _, *ends, _ = env.step(random_action(actions, mask_in(obs)))
-                length += 1
-            lengths.append(length)
+            lengths.append(play(env, len(lengths)))
     except Exception:
         return []
     return lengths
+
+
+def _length(env: Any, seed: int) -> int:
+    actions, env = _seeded(env.action_space, seed), Isolated(env)
+    (obs, _), length, ends = env.reset(seed=seed), 0, [False]
+    while length < LONGEST and not any(ends):
+        obs, _, *ends, _ = env.step(random_action(actions, mask_in(obs)))
+        length += 1
+    return length
+
+
+def _game_length(game: Game, seed: int) -> int:
+    """The most actions that one agent took."""
+    actions = functools.cache(lambda agent: _seeded(game.space("action", agent), seed))
+    counts, is_over = collections.Counter[Any](), False
+    with Stream(seed):
+        turns, _ = game.reset(seed=seed)
+        while max(counts.values(), default=0) < LONGEST and not is_over:
+            masks = {
+                x.agent: mask_in(x.info) if mask_in(x.obs) is None else mask_in(x.obs)
+                for x in turns
+                if not x.is_last
+            }
+            counts.update(masks.keys())
+            chosen = {agent: random_action(actions(agent), mask) for agent, mask in masks.items()}
+            turns, _, is_over, *_ = game.step(chosen)
+    return max(counts.values())
+
+
+def _seeded(space: Any, seed: int) -> Any:
+    (space := copy.deepcopy(space)).seed(seed)
+    return space

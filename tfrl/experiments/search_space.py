@@ -37,8 +37,8 @@ def default(config: Config) -> Space:
         space["gamma"] = "choice:0.9,0.97,0.99,0.997"  # One that is given is the user's objective.
     of_model = {} if config.algo == "dt" else _OF_MODELS.get(config.model.name, {})
     space |= _OF_ALGORITHMS.get(config.algo, {}) | of_model
-    if config.algo == "ppo" and config.model.has_memory and "gamma" in space:
-        del space["gamma"], space["lambda_"]  # Either would turn `adaptive_horizon` off.
+    if config.is_policy_gradient:
+        space.pop("gamma", None)  # It would turn `adaptive_horizon` off.
     return space
 
 

@@ -11,7 +11,6 @@ from tfrl.models.ensemble import Ensemble
 from tfrl.models.heads import Outputs
 from tfrl.models.network import Network
 from tfrl.ops import returns
-from tfrl.ops.losses import standardize
 from tfrl.specs.fragment import Fragment
 
 # Numbers that change between updates, such as `entropy_coeff`. A change makes a new mapping.
@@ -59,8 +58,13 @@ def unroll(network: Network | Ensemble, rows: Fragment) -> tuple[Outputs, tf.Ten
 
 def transitions(fragment: Fragment, settings: Scalars) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """For each of the T steps: its scaled reward, whether it terminated, and whether it ended."""
-    rewards = fragment.learned_reward[1:] / settings["reward_scale"]
-    return rewards, fragment.terminated[1:], fragment.is_last[1:]
+    rewards, terminated = fragment.learned_reward[1:], fragment.terminated[1:]
+    if "level" in settings:  # These are the rewards whose values are the true ones less the level.
+        surprise = tf.cast(terminated, tf.float32) - settings["termination_rate"]
+        rewards = (
+            rewards - settings["mean_reward"] - settings["gamma"] * settings["level"] * surprise
+        )
+    return rewards / settings["reward_scale"], terminated, fragment.is_last[1:]
 
 
 def real_steps(fragment: Fragment) -> tf.Tensor:
@@ -79,25 +83,14 @@ def successors(fragment: Fragment) -> tf.Tensor:
     return tf.scatter_nd(order[:, None], tf.where(goes_on, following, -1), [width])
 
 
-def with_advantages(
-    fragment: Fragment,
-    values: tf.Tensor,
-    settings: Scalars,
-    *,
-    gamma: float,
-    lam: float,
-    after: tf.Tensor | None,
-) -> Batch:
-    """The T steps, with GAE's standardised advantages and value targets.
-
-    `values` is `[T + 1, B]`. Sums run on through the column that comes `after` each.
-    """
-    mask, (rewards, terminated, ended) = real_steps(fragment), transitions(fragment, settings)
-    advantages, targets = returns.gae(
-        rewards, values[:-1], values[1:], terminated, ended, gamma=gamma, lam=lam, successors=after
-    )
-    prepared = {"advantage": standardize(advantages, mask), "value": targets}
-    return Batch(fragment.map_rows(lambda rows: rows[:-1]), mask, prepared, settings)
+def gae(
+    fragment: Fragment, values: tf.Tensor, settings: Scalars, lam: float, after: Any = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Advantages and value targets, from `[T + 1, B]` values. Sums run on through the column that
+    comes `after` each."""
+    rewards, terminated, ended = transitions(fragment, settings)
+    options = {"gamma": settings["gamma"], "lam": lam, "successors": after}
+    return returns.gae(rewards, values[:-1], values[1:], terminated, ended, **options)
 
 
 def shuffled(random: np.random.Generator, count: int, size: int, epochs: int) -> np.ndarray:

@@ -12,14 +12,14 @@ from tfrl.base.errors import Error
 from tfrl.base.schedules import value_at
 from tfrl.configs.common import Config
 from tfrl.learning import transfer
-from tfrl.learning.batch import Batch, Scalars, real_steps, successors, unroll, with_advantages
+from tfrl.learning.batch import Batch, Scalars, real_steps, unroll
 from tfrl.learning.memories import Memories
 from tfrl.learning.replicas import Replicas
 from tfrl.models.ensemble import ACTOR, CRITIC, Ensemble
 from tfrl.models.heads import Head, PolicyHead, ValueHead
 from tfrl.models.network import Network
 from tfrl.ops.compiling import Compiled, Tensors
-from tfrl.ops.losses import explained_variance, masked_mean, moments
+from tfrl.ops.losses import masked_mean
 from tfrl.ops.optimizer import FlatAdam
 from tfrl.ops.weights import flatten, named_variables, prefixed, seeded, set_weights
 from tfrl.specs.fragment import Fragment
@@ -27,6 +27,7 @@ from tfrl.specs.task import Task
 
 C = TypeVar("C", bound=Config)
 _MAX_SKIPPED = 10  # Updates in a row with no finite gradient.
+_AS_IT_IS = {"reward_scale": 1.0, "level": 0.0, "mean_reward": 0.0, "termination_rate": 0.0}
 
 
 class Update(NamedTuple):
@@ -92,9 +93,9 @@ class BaseLearner(Generic[C]):
 
     @staticmethod
     def make_head(config: C, task: Task) -> Head:
-        return PolicyHead(
-            task, config.model.head_hidden, config.model.activation, not config.has_critic
-        )
+        model, has_value = config.model, not config.has_critic
+        forecasts = config.predicts_reward or (config.has_near_value and has_value)
+        return PolicyHead(task, model.head_hidden, model.activation, has_value, forecasts)
 
     @staticmethod
     def make_critic(config: C, task: Task) -> Network:
@@ -105,9 +106,9 @@ class BaseLearner(Generic[C]):
             return Network(
                 task.full,
                 model if model.is_custom else model.replace(hidden=hidden),
-                ValueHead(head, model.activation),
+                ValueHead(head, model.activation, config.has_near_value),
                 normalize_observations=config.normalize_observations,
-                normalize_rewards=False,
+                normalize_rewards=config.normalize_rewards,
             )
 
     @classmethod
@@ -140,6 +141,10 @@ class BaseLearner(Generic[C]):
         """Terms that the algorithm needs, whatever a user's own `loss` gives."""
         return {}
 
+    def auxiliary(self, outputs: Any, batch: Batch) -> Tensors:
+        """Terms that are added to the loss, a user's own too."""
+        return {}
+
     def step(self, batch: Batch) -> tuple[Tensors, Tensors]:
         """One gradient step. Gives scalar metrics, and the loss's unreduced terms."""
         if self.replicas:
@@ -152,7 +157,9 @@ class BaseLearner(Generic[C]):
         """Each network is clipped by itself, or a large error of a value would stall the policy."""
         shares = tf.split(gradient, [optimizer.size for optimizer in self.optimizers.values()])
         each = [
-            optimizer.apply(share, settings.get(f"{name}_lr", settings["lr"]))
+            optimizer.apply(
+                share, settings.get(f"{name}_lr", settings["lr"]), settings.get("noise_lr")
+            )
             for (name, optimizer), share in zip(self.optimizers.items(), shares, strict=True)
         ]
         return each[0] | {"skipped": tf.reduce_max([metrics["skipped"] for metrics in each])}
@@ -163,10 +170,12 @@ class BaseLearner(Generic[C]):
         with tf.GradientTape() as tape:
             outputs = self.forward(model, batch)
             terms = self.loss(outputs, batch) | self.measure(outputs, batch)
+            terms |= (added := self.auxiliary(outputs, batch))
             for name, term in terms.items():
                 if term.shape.rank and term.shape != batch.mask.shape:  # It would broadcast.
                     raise Error(f"The loss's {name!r} is {term.shape}, not {batch.mask.shape}.")
             metrics = {name: masked_mean(term, batch.mask) for name, term in terms.items()}
+            metrics["loss"] += sum(metrics[name] for name in added)
             if extra := [x for each in networks for x in each.losses]:  # `add_loss`, regularisers.
                 metrics["model_loss"] = tf.add_n([tf.reduce_sum(term) for term in extra])
                 metrics["loss"] += metrics["model_loss"]
@@ -187,7 +196,8 @@ class BaseLearner(Generic[C]):
         weights = real_steps(fragment) * tf.cast(settings["lr"] > 0, tf.float32)
         is_seeded = tf.cast(model.is_seeded(), tf.float32)
         if scale := model.valuer.return_scale:
-            scale.observe(fragment.learned_reward[1:], fragment.terminated[1:], weights)
+            forgets = self.config.is_policy_gradient  # Replay holds old rewards too.
+            scale.observe(fragment.learned_reward[1:], fragment.terminated[1:], weights, forgets)
         model.observe_inputs(obs, fragment.reward[:-1], weights * (1 - is_seeded))
         yield self.with_scale(settings)
         model.observe_inputs(obs, fragment.reward[:-1], weights * is_seeded)
@@ -202,38 +212,16 @@ class BaseLearner(Generic[C]):
         fragment = logged._replace(action=np.asarray(raw), state=state)
         return fragment, self._state_after(fragment.map_rows(lambda x: x[:-1])).numpy()
 
-    def values(self, fragment: Fragment) -> tf.Tensor:
-        """`[T + 1, B]`, in units of the `reward_scale`."""
-        state = self.model.state_of(self.model.valued, fragment.state)
-        return unroll(self.model.valuer, fragment._replace(state=state))[0].value
-
-    def rescale(
-        self, mean: tf.Tensor, std: tf.Tensor, settings: Scalars
-    ) -> tuple[tf.Tensor, Scalars]:
-        """Fits a critic's unit to its targets' moments. Gives their factor, and new `settings`."""
-        after = settings
-        if self.config.has_critic and self.config.normalize_rewards:
-            self.model.valuer.head.follow(mean, std, settings["lr"] > 0)
-            after = self.with_scale(settings)
-        return settings["reward_scale"] / after["reward_scale"], after
-
-    def with_advantages(
-        self, fragment: Fragment, settings: Scalars, lam: float
-    ) -> tuple[Batch, Tensors]:
-        """The T steps with GAE's advantages and value targets, and metrics of those targets."""
-        values, after = self.values(fragment), successors(fragment)
-        batch = with_advantages(
-            fragment, values, settings, gamma=self.config.gamma, lam=lam, after=after
-        )
-        targets = batch.targets["value"]
-        metrics = {"explained_variance": explained_variance(values[:-1], targets, batch.mask)}
-        spread = moments(targets - values[:-1], batch.mask, 0.0)[1]
-        metrics["advantage_std"] = spread * settings["reward_scale"]
-        factor, settings = self.rescale(*moments(targets, batch.mask, 0.0), settings)
-        return batch.with_targets(value=targets * factor).with_settings(**settings), metrics
-
     def with_scale(self, settings: Scalars) -> Scalars:
-        return {**settings, "reward_scale": self.model.valuer.reward_scale(self.config.gamma)}
+        return {**settings, **self.unit(self.config.gamma)}
+
+    def unit(self, gamma: float, is_main: bool = True) -> Scalars:
+        """A value with this discount is its `level`, plus an output times its `reward_scale`."""
+        valuer = self.model.valuer
+        unit = valuer.return_scale.centred(gamma) if valuer.return_scale else _AS_IT_IS
+        has_own = is_main and isinstance(valuer.head, ValueHead)
+        own = {"reward_scale": valuer.reward_scale(gamma)} if has_own else {}
+        return {"gamma": gamma, **unit, **own}
 
     def settings(self, timesteps: int) -> Scalars:
         """The values that follow a schedule, `lr` among them."""

@@ -71,6 +71,9 @@ class ReplayLearner(BaseLearner[R]):
 
         return repeat(body, drawn.width // size)
 
+    def unit(self, gamma: float, is_main: bool = True) -> Scalars:
+        return {"reward_scale": self.q.reward_scale(gamma)}
+
     def prepare(self, fragment: Fragment, settings: Scalars) -> Batch:
         """The part of some windows that is learned from, with its target `q`."""
         raise NotImplementedError

@@ -10,7 +10,7 @@ _VALUE = "critic/", "head/value/", "return_scale/"
 
 
 def forecasts(named: Mapping[str, Any]) -> set[str]:
-    return {name for name in named if name.startswith("head/forecast/")}
+    return {name for name in named if name.removeprefix("critic/").startswith("head/forecast/")}
 
 
 def fitted(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,7 +20,8 @@ def fitted(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     spread = {x for x in own.keys() ^ given.keys() if x.startswith("head/spread/")}
     # Only learning reads a forecast, so one may be dropped, or start anew.
     anew = forecasts(own) ^ forecasts(given)
-    theirs, ours = ({k: x for k, x in xs.items() if k.startswith("critic/")} for xs in (given, own))
+    critics = {name for name in (*own, *given) if name.startswith("critic/")} - anew
+    theirs, ours = ({k: xs[k] for k in critics & xs.keys()} for xs in (given, own))
     if {k: np.shape(x) for k, x in theirs.items()} != {k: tuple(x.shape) for k, x in ours.items()}:
         logging.getLogger("tfrl").warning(
             "These weights have a value function of a different shape, so only their policy is set."

@@ -30,6 +30,8 @@ class Actions:
         self.low, self.high, self.centre, self.scale = limits
         self.is_whole, self.is_bounded = whole > 0, bounded > 0
         self.continuous_size = task.action_size - self.groups
+        with np.errstate(over="ignore"):  # Of the continuous elements.
+            self.raw_bounds = [((x - self.centre) / self.scale)[self.groups :] for x in limits[:2]]
         self.feature_size = int(task.counts.sum()) + self.continuous_size
 
     def apply(self, raw: tf.Tensor) -> tf.Tensor:

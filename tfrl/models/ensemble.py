@@ -40,8 +40,8 @@ class Ensemble:
         seen = actor.task.actor_fields(obs)
         outputs, own = actor.unroll(seen, *rest, self.state_of(ACTOR, state))
         others, memories = self.unroll_others((obs, *rest), state)
-        value = others.get(self.valued, outputs).value
-        outputs = dataclasses.replace(outputs, value=value, others=others)
+        valued = others.get(self.valued, outputs)
+        outputs = dataclasses.replace(outputs, value=valued.value, near=valued.near, others=others)
         return outputs, tf.concat([own, *memories], 1)
 
     def unroll_others(

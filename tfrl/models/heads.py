@@ -13,7 +13,7 @@ from tfrl.models.mlp import MLP
 from tfrl.ops.distributions import EpsilonGreedy, Gaussian, Squashed, atanh
 from tfrl.specs.task import Task
 
-_FOLLOW = 0.02  # A batch's share in a value's unit, which so spans the last 50 or so.
+_FOLLOW = 0.05  # A batch's share in a value's unit, which so spans the last 20 or so.
 _LINEAR = 0.9  # Up to here, a squashed policy's output is its greedy action.
 
 
@@ -21,18 +21,13 @@ _LINEAR = 0.9  # Up to here, a squashed policy's output is its greedy action.
 class Outputs:
     policy: Any  # A distribution with batch shape [T, B].
     value: Any  # [T, B], in units of the return scale. SAC's is a function of the action.
+    near: Any = dataclasses.field(default=None, kw_only=True)  # A value with a short horizon.
+    reward: Any = dataclasses.field(default=None, kw_only=True)  # From raw actions to a forecast.
     # Those of a learner's other networks, by name.
     others: Mapping[str, "Outputs"] = dataclasses.field(default_factory=dict, kw_only=True)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.policy, self.value))
-
-
-@dataclasses.dataclass(frozen=True)
-class Forecast(Outputs):
-    values: list[Any]  # At each of three discounts. The last is `value`.
-    rewards: Any  # [T, B, choices]: what each choice adds to the next reward.
-    features: Any
 
 
 class Head(keras.layers.Layer):
@@ -62,35 +57,45 @@ class PolicyHead(Head):
 
     first_log_std = -0.5
 
+    def __init__(
+        self,
+        task: Task,
+        hidden: Sequence[int],
+        activation: str,
+        has_value: bool,
+        forecasts: bool = False,
+    ) -> None:
+        super().__init__(task, hidden, activation, has_value)
+        # The next reward's constant, the near value, and the reward's factor on each of the
+        # action's features and on each continuous element's square. Only learning reads them.
+        size = 2 + self.actions.feature_size + self.actions.continuous_size
+        self.forecast = MLP(hidden, activation, size, "zeros") if forecasts else None
+
     def build(self, features_shape: Sequence[int | None]) -> None:
         super().build(features_shape)
+        if self.forecast:
+            self.forecast.build(features_shape)
         if size := self.actions.continuous_size:
             start = keras.initializers.Constant(self.first_log_std)
             self.log_std = self.add_weight((size,), start, name="log_std")
 
     def outputs(self, features: tf.Tensor, legal: tf.Tensor) -> Outputs:
-        policy = self.actions.distribution(
-            self.action(features), legal, lambda x: Gaussian(x, tf.convert_to_tensor(self.log_std))
-        )
-        return Outputs(policy, self.value(features)[..., 0] if self.value else None)
+        actions = self.actions
 
+        def gaussian(mean: tf.Tensor) -> Gaussian:
+            return Gaussian(mean, tf.convert_to_tensor(self.log_std), actions.raw_bounds)
 
-class ForecastHead(PolicyHead):
-    """Also predicts two shorter values and the next reward, which only learning reads."""
+        def reward(raw: tf.Tensor) -> tf.Tensor:
+            taken = actions.features(actions.apply(raw))
+            squares = tf.square(taken[..., actions.feature_size - actions.continuous_size :])
+            return more[..., 0] + tf.reduce_sum(more[..., 2:] * tf.concat([taken, squares], -1), -1)
 
-    def __init__(self, task: Task, hidden: Sequence[int], activation: str) -> None:
-        super().__init__(task, hidden, activation, has_value=True)
-        if task.continuous:
-            raise ConfigError("`adaptive_horizon` needs discrete actions. Leave it out.")
-        self.forecast = MLP(hidden, activation, 2 + self.actions.feature_size, "zeros")
-
-    def build(self, features_shape: Sequence[int | None]) -> None:
-        super().build(features_shape)
-        self.forecast.build(features_shape)
-
-    def outputs(self, features: tf.Tensor, legal: tf.Tensor) -> Any:
-        (policy, value), more = super().outputs(features, legal), self.forecast(features)
-        return Forecast(policy, value, [more[..., 0], more[..., 1], value], more[..., 2:], features)
+        policy = actions.distribution(self.action(features), legal, gaussian)
+        value = self.value(features)[..., 0] if self.value else None
+        if not self.forecast:
+            return Outputs(policy, value)
+        more = self.forecast(features)
+        return Outputs(policy, value, near=more[..., 1], reward=reward)
 
 
 class SquashedHead(PolicyHead):
@@ -135,19 +140,22 @@ class ValueHead(keras.layers.Layer):
     When their mean or spread moves, the last layer is changed to match, so no prediction moves.
     """
 
-    def __init__(self, hidden: Sequence[int], activation: str) -> None:
+    def __init__(self, hidden: Sequence[int], activation: str, has_near: bool = False) -> None:
         super().__init__()
         self.value = MLP(hidden, activation, 1, "zeros")
+        self.forecast = MLP(hidden, activation, 1, "zeros") if has_near else None
         self.count, self.mean, self.std = (
             self.add_weight((), start, trainable=False, name=name)
             for name, start in [("count", "zeros"), ("mean", "zeros"), ("std", "ones")]
         )
 
     def build(self, features_shape: Sequence[int | None]) -> None:
-        self.value.build(features_shape)
+        for part in filter(None, [self.value, self.forecast]):
+            part.build(features_shape)
 
     def outputs(self, features: tf.Tensor, legal: tf.Tensor) -> Outputs:
-        return Outputs(None, self.value(features)[..., 0] + self.mean / self.std)
+        near = self.forecast(features)[..., 0] if self.forecast else None
+        return Outputs(None, self.value(features)[..., 0] + self.mean / self.std, near=near)
 
     def follow(self, mean: tf.Tensor, std: tf.Tensor, is_wanted: tf.Tensor) -> None:
         """Moves the unit towards a batch's targets, whose moments are given in the old unit."""
@@ -160,7 +168,7 @@ class ValueHead(keras.layers.Layer):
         part = tf.cast(is_wanted, tf.float64) * tf.maximum(1 / (count + 1), _FOLLOW)
         gap = mean - old_mean
         variance = (1 - part) * old_std**2 + part * std**2 + part * (1 - part) * gap**2
-        new_mean = old_mean + part * gap
+        new_mean = mean
         # Targets may all be equal, and the value must still be able to leave them.
         new_std = tf.maximum(tf.sqrt(variance), 0.01 * tf.abs(new_mean) + 1e-20)
         # Before there were any targets, nothing was predicted that is worth keeping.

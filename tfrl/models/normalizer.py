@@ -10,6 +10,7 @@ import tensorflow as tf
 _CLIP = 10.0
 _STEADY = 0.01  # An input whose deviation is below this share of its mean is nearly constant...
 _ROUNDING = 1e-6  # ...as is one that stays this close to it.
+_LEAST_WINDOW = 20_000.0  # Steps.
 _JITTER = 0.001  # As a share of the mean.
 
 
@@ -115,8 +116,35 @@ class ReturnScale(Moments):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__([2], **kwargs)
 
-    def observe(self, rewards: tf.Tensor, terminated: tf.Tensor, weights: tf.Tensor) -> None:
+    def observe(
+        self, rewards: tf.Tensor, terminated: tf.Tensor, weights: tf.Tensor, forgets: bool = False
+    ) -> None:
+        """If it `forgets`, about the last quarter of a long run counts."""
+        before = tf.identity(self.count.value)
         self.update(tf.stack([rewards, tf.cast(terminated, tf.float32)], -1), weights)
+        if forgets:
+            slower = tf.maximum(before + (self.count - before) / 4, _LEAST_WINDOW)
+            self.count.assign(tf.minimum(self.count.value, slower))
+
+    def centred(self, gamma: float) -> dict[str, tf.Tensor]:
+        """The mean of such returns, which is their `level`, and their deviation.
+
+        A value that is learned relative to these does not depend on an offset of the rewards, and
+        stays small however long its horizon is (Naik et al. 2024).
+        """
+        (paid, ends), std = (
+            tf.unstack(tf.cast(x.value, tf.float64)) for x in (self.mean, self.std)
+        )
+        level = paid / tf.maximum(1 - gamma * (1 - ends), 1e-4)
+        size = tf.sqrt((std[0] ** 2 + (gamma * level * std[1]) ** 2) / self._decay(gamma * gamma))
+        size = tf.where((size > 1e-30) & (self.count.value > 0), size, 1.0)
+        found = {
+            "level": level,
+            "reward_scale": size,
+            "mean_reward": paid,
+            "termination_rate": ends,
+        }
+        return {k: tf.cast(tf.clip_by_value(x, -1e38, 1e38), tf.float32) for k, x in found.items()}
 
     def cover(self, rewards: tf.Tensor, gamma: float) -> None:
         """Raises the scale to the largest of `rewards`: a rare one may be hundreds of times it."""

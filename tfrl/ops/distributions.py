@@ -6,13 +6,16 @@ comes in as `noise`, uniform in (0, 1), so that a sample depends on its own row 
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from tfrl.ops.losses import huber
+
 _ILLEGAL = -1e9  # Not -inf: zero probability times this is still zero.
 _EDGE = 1e-7  # Keeps noise of exactly 0 or 1 finite.
+_STIFFNESS = 30.0  # Of a Gaussian's barrier, so that one coefficient suits a categorical's too.
 
 
 class Distribution(Protocol):
@@ -47,7 +50,7 @@ class Categorical:
         log_p = tf.nn.log_softmax(self.logits)
         return -tf.reduce_sum(tf.exp(log_p) * log_p, (-2, -1))
 
-    def surprise(self) -> tf.Tensor:
+    def barrier(self) -> tf.Tensor:
         """The mean of -log p over the legal choices. Unlike the entropy's, its gradient does not
         vanish as a choice dies out."""
         legal = tf.cast(self.logits > _ILLEGAL, tf.float32)
@@ -79,8 +82,10 @@ class EpsilonGreedy(Categorical):
 class Gaussian:
     """Independent normals. `mean` is `[..., C]`, and `log_std` is that or `[C]`."""
 
-    def __init__(self, mean: tf.Tensor, log_std: tf.Tensor) -> None:
-        self.mean, self.log_std = mean, log_std
+    def __init__(
+        self, mean: tf.Tensor, log_std: tf.Tensor, bounds: Any = (-np.inf, np.inf)
+    ) -> None:
+        self.mean, self.log_std, self.bounds = mean, log_std, bounds
         self.size = mean.shape[-1]
         self.noise_size = 2 * self.size
 
@@ -100,6 +105,13 @@ class Gaussian:
     def entropy(self) -> tf.Tensor:
         each = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
         return tf.reduce_sum(tf.zeros_like(self.mean) + each, -1)
+
+    def barrier(self) -> tf.Tensor:
+        """Grows once the deviation is above 1, or the mean is over a deviation beyond a bound,
+        where nearly every sample is clipped to the same action and teaches nothing."""
+        beyond = self.mean - tf.clip_by_value(self.mean, *self.bounds)
+        excess = tf.nn.relu(tf.abs(beyond) * tf.exp(-tf.stop_gradient(self.log_std)) - 1)
+        return _STIFFNESS * tf.reduce_sum(huber(excess) + tf.nn.relu(self.log_std), -1)
 
 
 class Squashed:
@@ -165,7 +177,7 @@ class Point:
 class Joint:
     """Independent distributions side by side."""
 
-    def __init__(self, parts: Sequence[Distribution]) -> None:
+    def __init__(self, parts: Sequence[Any]) -> None:
         self.parts = parts
         self.size = sum(part.size for part in parts)
         self.noise_size = sum(part.noise_size for part in parts)
@@ -183,6 +195,9 @@ class Joint:
 
     def entropy(self) -> tf.Tensor:
         return tf.add_n([part.entropy() for part in self.parts])
+
+    def barrier(self) -> tf.Tensor:
+        return tf.add_n([part.barrier() for part in self.parts])
 
 
 def _argmax(scores: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,6 @@ run on through that column instead of stopping at row T.
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 
@@ -47,7 +46,7 @@ def gae(
         (rewards, values, next_values), terminated, truncated
     )
     errors = rewards + gamma * tf.where(terminated, 0.0, next_values) - values
-    decays = tf.where(ended, 0.0, np.asarray(gamma * lam, np.float32))
+    decays = tf.where(ended, 0.0, tf.cast(gamma * lam, tf.float32))
     advantages = _sum_backwards(errors, decays, successors)
     return advantages, advantages + values
 
@@ -88,7 +87,7 @@ def vtrace(
     )
     rhos = tf.exp(log_rhos)
     errors = rewards + gamma * tf.where(terminated, 0.0, next_values) - values
-    decay = tf.where(ended, 0.0, float(gamma * lam))
+    decay = tf.where(ended, 0.0, tf.cast(gamma * lam, tf.float32))
     gaps = _sum_backwards(tf.minimum(rhos, clip_rho) * errors, decay * tf.minimum(rhos, clip_c))
     advantages = tf.minimum(rhos, clip_pg_rho) * (errors + decay * _next(gaps))
     return values + gaps, advantages

@@ -8,7 +8,7 @@ import numpy as np
 from tfrl.specs.fragment import Fragment
 
 _KEEP = 0.9  # The chance that a step has the noise of the step before it.
-_UNTIL = 100_000  # Steps of the whole run.
+_UNTIL = 20_000  # Steps of the whole run, where rewards vary.
 # An environment's stages, in the order that it goes through them.
 BLANK, SEARCHING, DONE = range(3)  # In the first, every step has paid the same.
 
@@ -19,11 +19,11 @@ def least_epsilon(stages: Any) -> float:
 
 
 class HeldNoise:
-    """Keeps an environment's noise over several steps, until it terminates or earns something.
+    """Keeps an environment's noise over several steps, until it has something to learn from.
 
     Independent noise cancels out, so it seldom reaches a goal that takes a sustained effort. Held
     noise is as uniform as fresh noise, so each action is still a sample of the policy. It does bias
-    the gradient, hence the end that comes even on a task whose rewards are all costs.
+    the gradient, so where rewards vary it ends early. Their sign plays no part.
     """
 
     def __init__(self, num_envs: int, is_on: bool) -> None:
@@ -43,13 +43,14 @@ class HeldNoise:
 
     def begin(self, timesteps: int, reached: Sequence[int] = ()) -> None:
         """`reached` is the stages that an earlier worker in this one's place had got to."""
-        least = DONE if timesteps >= _UNTIL else np.resize(reached or [BLANK], len(self.stages))
-        self.stages = np.maximum(self.stages, least)
+        self.stages = np.maximum(self.stages, np.resize(reached or [BLANK], len(self.stages)))
+        if timesteps >= _UNTIL:
+            self.stages[self.stages == SEARCHING] = DONE
 
     def saw(self, fragment: Fragment) -> None:
         if not self.is_searching.any():
             return
-        found = (fragment.terminated | (fragment.reward > 0)).any(0)
+        found = fragment.terminated.any(0)
         varied = np.ma.masked_array(fragment.reward, fragment.is_first).ptp(0) > 0
         stages = np.select([found, np.ma.filled(varied, False)], [DONE, SEARCHING], BLANK)
         np.maximum.at(self.stages, fragment.env_id % len(self.stages), stages)

@@ -20,6 +20,7 @@ _ABSENT = {"separate_critic": False, "critic_width": None, "adaptive_horizon": F
 _ABSENT_IN_MEMORY = {"shortcut": False, "use_episode_step": False}
 _JOINED = "tfrl.compat.rllib.learners:Joined"  # These only did what every learner now does.
 _CURSORS = re.compile(r"plan/\d+/(written|pending)")
+_MOMENTS = re.compile(r"(.*critic/)return_scale/(count|mean|std)")
 _Q_LAYER = re.compile(r"((?:model|learner/target)/head/(?:action|value))/(?:kernel|bias)(\d+)")
 
 
@@ -41,6 +42,8 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = without_retired(stored) | {"format_version": text.FORMAT_VERSION}
     if cls := plain.CONFIGS.get(str(found.get("algo", "ppo")).lower()):
         found |= {k: x for k, x in _ABSENT.items() if k in cls.model_fields and k not in found}
+        if "reward_loss_coeff" in cls.model_fields:  # It was part of the adaptive horizon.
+            found.setdefault("reward_loss_coeff", float(found["adaptive_horizon"]))
     # The user may also have put a short model in the place of the stored one.
     if isinstance(model := found.get("model"), Mapping) and "encoder_kwargs" in model:
         absent = _ABSENT_IN_MEMORY if "use_prev_action" in model else {}
@@ -101,8 +104,13 @@ def _is_range(name: str) -> bool:
 
 
 def with_ranges(weights: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Weights from 0.2.0 and before lack the ranges of their inputs."""
-    return {name: _no_range(x) for name, x in variables.items() if _is_range(name)} | dict(weights)
+    """Weights from 0.2.0 and before lack the ranges of their inputs, and a critic's lack the
+    moments of its rewards."""
+    found = {name: _no_range(x) for name, x in variables.items() if _is_range(name)}
+    for match in filter(None, map(_MOMENTS.fullmatch, variables)):
+        if f"{match[1]}head/std" in weights:
+            found[match[0]] = np.full(variables[match[0]].shape, match[2] == "std", np.float32)
+    return found | dict(weights)
 
 
 def vectors_with_ranges(vectors: np.ndarray, variables: Mapping[str, Any]) -> np.ndarray:

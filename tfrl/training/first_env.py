@@ -67,7 +67,7 @@ class FirstEnv:
             vector_size=size,
             is_graph=self.is_graph,
             takes_turns=bool(self.game and self.game.takes_turns),
-            episode_lengths=lambda: [] if self.game else probe.episode_lengths(self._env),
+            episode_lengths=lambda: probe.episode_lengths(self.game or self._env),
         )
 
     def _most_copies(self) -> int | None:

@@ -250,6 +250,8 @@ _IMPLIED: dict[str, Any] = {
     "critic_width": None,
     "lr_kl_target": None,
     "adaptive_horizon": False,
+    "barrier_coeff": 0.0,
+    "reward_loss_coeff": 0.0,
     "entropy_coeff": 0.0,
     "vf_loss_coeff": 1.0,
     "double_q": True,
