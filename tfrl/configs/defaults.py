@@ -198,14 +198,18 @@ def _updates(
     rows, epochs, envs, lr = (
         (2048, 10, 16, 1e-3) if config.separate_critic else (1024, 4, 32, 1.5e-3)
     )
+    own: dict[str, Any] = {"lr_kl_target": _fading(0.04, 200_000)}
     if is_long:
         rows = max(2048, envs * config.rollout_fragment_length)
+        if not config.separate_critic:  # Exact recall needs sharp logits, and so larger updates.
+            own = {"lr_kl_target": _fading(0.1, 1_000_000), "minibatch_size": 512}
     rows = max(rows // 4 if most_envs else rows, config.minibatch_size or 0)
     columns = math.ceil(config.sequences(config.train_batch_size or rows) / config.num_samplers)
     envs = min(columns, most_envs or (64 if is_graph else envs))
     values = _unset(config, {"num_envs_per_worker": envs, "num_epochs": epochs, "lr": lr})
-    if "lr" in values:
-        values |= _unset(config, {"lr_kl_target": _fading(0.04, 200_000)})
+    values |= _unset(
+        config, {k: x for k, x in own.items() if "lr" in values or k != "lr_kl_target"}
+    )
 
     envs = config.num_envs_per_worker or envs
     one_round = config.num_samplers * envs * config.rollout_fragment_length
