@@ -84,6 +84,6 @@ def test_a_run_names_such_an_input_and_its_policy_ignores_a_move(tmp_path, caplo
 
 def test_self_plays_stored_opponents_gain_empty_ranges():
     variables = {"a": np.zeros(2), "b/range/seen": np.zeros((2, 2)), "c": np.zeros(())}
-    widened = migrations.vectors_with_ranges(np.float32([[5, 6, 7]]), variables)
+    widened = migrations.vectors_with_statistics(np.float32([[5, 6, 7]]), variables)
     assert widened.tolist() == [[5, 6, 1, 1, 0, 0, 7]]
-    assert migrations.vectors_with_ranges(widened, variables) is widened
+    assert migrations.vectors_with_statistics(widened, variables) is widened

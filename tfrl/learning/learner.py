@@ -195,9 +195,10 @@ class BaseLearner(Generic[C]):
         # At a learning rate of 0 nothing could adapt to new statistics, so they stand still too.
         weights = real_steps(fragment) * tf.cast(settings["lr"] > 0, tf.float32)
         is_seeded = tf.cast(model.is_seeded(), tf.float32)
-        if scale := model.valuer.return_scale:
-            forgets = self.config.is_policy_gradient  # Replay holds old rewards too.
-            scale.observe(fragment.learned_reward[1:], fragment.terminated[1:], weights, forgets)
+        if (scale := model.valuer.return_scale) and self.config.is_policy_gradient:
+            scale.follow(fragment, weights)
+        elif scale:  # Replay holds old rewards too.
+            scale.observe(fragment.learned_reward[1:], fragment.terminated[1:], weights)
         model.observe_inputs(obs, fragment.reward[:-1], weights * (1 - is_seeded))
         yield self.with_scale(settings)
         model.observe_inputs(obs, fragment.reward[:-1], weights * is_seeded)
@@ -217,8 +218,8 @@ class BaseLearner(Generic[C]):
 
     def unit(self, gamma: float, is_main: bool = True) -> Scalars:
         """A value with this discount is its `level`, plus an output times its `reward_scale`."""
-        valuer = self.model.valuer
-        unit = valuer.return_scale.centred(gamma) if valuer.return_scale else _AS_IT_IS
+        valuer, heeds_limit = self.model.valuer, is_main and self.config.has_near_value
+        unit = valuer.return_scale.centred(gamma, heeds_limit) if valuer.return_scale else _AS_IT_IS
         has_own = is_main and isinstance(valuer.head, ValueHead)
         own = {"reward_scale": valuer.reward_scale(gamma)} if has_own else {}
         return {"gamma": gamma, **unit, **own}

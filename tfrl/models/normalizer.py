@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfrl.specs.fragment import Fragment
+
 _CLIP = 10.0
 _STEADY = 0.01  # An input whose deviation is below this share of its mean is nearly constant...
 _ROUNDING = 1e-6  # ...as is one that stays this close to it.
@@ -115,27 +117,33 @@ class ReturnScale(Moments):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__([2], **kwargs)
+        self.cuts = self.add_weight(
+            (), "zeros", trainable=False, name="cuts"
+        )  # Truncations a step.
 
-    def observe(
-        self, rewards: tf.Tensor, terminated: tf.Tensor, weights: tf.Tensor, forgets: bool = False
-    ) -> None:
-        """If it `forgets`, about the last quarter of a long run counts."""
-        before = tf.identity(self.count.value)
+    def observe(self, rewards: tf.Tensor, terminated: tf.Tensor, weights: tf.Tensor) -> None:
         self.update(tf.stack([rewards, tf.cast(terminated, tf.float32)], -1), weights)
-        if forgets:
-            slower = tf.maximum(before + (self.count - before) / 4, _LEAST_WINDOW)
-            self.count.assign(tf.minimum(self.count.value, slower))
 
-    def centred(self, gamma: float) -> dict[str, tf.Tensor]:
+    def follow(self, rows: Fragment, weights: tf.Tensor) -> None:
+        """Observes a policy that changes, so about the last quarter of a long run counts."""
+        before, terminated = tf.identity(self.count.value), rows.terminated[1:]
+        self.observe(rows.learned_reward[1:], terminated, weights)
+        cuts = tf.cast(rows.is_last[1:] & ~terminated, tf.float32) - self.cuts
+        self.cuts.assign_add(tf.math.divide_no_nan(tf.reduce_sum(weights * cuts), self.count.value))
+        slower = tf.maximum(before + (self.count - before) / 4, _LEAST_WINDOW)
+        self.count.assign(tf.minimum(self.count.value, slower))
+
+    def centred(self, gamma: float, heeds_limit: bool = False) -> dict[str, tf.Tensor]:
         """The mean of such returns, which is their `level`, and their deviation.
 
         A value that is learned relative to these does not depend on an offset of the rewards, and
-        stays small however long its horizon is (Naik et al. 2024).
+        stays small however long its horizon is (Naik et al. 2024). A termination forfeits the
+        level. If that `heeds_limit`, it is only what a time limit leaves of an episode, which is
+        half of it on average. Otherwise, with no discount, a goal could be put off for ever.
         """
-        (paid, ends), std = (
-            tf.unstack(tf.cast(x.value, tf.float64)) for x in (self.mean, self.std)
-        )
-        level = paid / tf.maximum(1 - gamma * (1 - ends), 1e-4)
+        paid, ends = tf.unstack(tf.cast(self.mean.value, tf.float64))
+        std, cuts = tf.cast(self.std.value, tf.float64), tf.cast(self.cuts.value, tf.float64)
+        level = paid / tf.maximum(1 - gamma * (1 - ends) + 2 * cuts * heeds_limit, 1e-4)
         size = tf.sqrt((std[0] ** 2 + (gamma * level * std[1]) ** 2) / self._decay(gamma * gamma))
         size = tf.where((size > 1e-30) & (self.count.value > 0), size, 1.0)
         found = {

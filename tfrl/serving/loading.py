@@ -134,5 +134,5 @@ def load_network(saved: checkpoint.Checkpoint, role: Role | None = None) -> tupl
     network.explore(config.epsilon_at(saved.state["tally"]["timesteps"], 0))
     network.acts = stored_acts(saved.state, saved.path)
     variables = weights.named_variables(network)
-    weights.set_weights(variables, migrations.with_ranges(values, variables))
+    weights.set_weights(variables, migrations.with_statistics(values, variables))
     return network, config

@@ -94,31 +94,27 @@ def _in_tenths(named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: x * factors[name] if name in factors else x for name, x in named.items()}
 
 
-def _no_range(variable: Any) -> np.ndarray:
-    """Its low end is above its high end, so it holds no input back."""
-    return np.stack([np.ones(variable.shape[1:]), np.zeros(variable.shape[1:])]).astype(np.float32)
+def _unseen(name: str, variable: Any) -> np.ndarray | None:
+    """A statistic that 0.2.0 did not keep, as it is before any data. None for other weights."""
+    if name.endswith("range/seen"):  # Its low end is above its high end, so it holds nothing back.
+        return np.stack([np.ones(variable.shape[1:], "f4"), np.zeros(variable.shape[1:], "f4")])
+    return np.zeros((), "f4") if name.endswith("return_scale/cuts") else None
 
 
-def _is_range(name: str) -> bool:
-    return name.endswith("range/seen")
-
-
-def with_ranges(weights: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Weights from 0.2.0 and before lack the ranges of their inputs, and a critic's lack the
-    moments of its rewards."""
-    found = {name: _no_range(x) for name, x in variables.items() if _is_range(name)}
+def with_statistics(weights: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Weights from 0.2.0 and before lack the ranges of their inputs and the rate of truncations,
+    and a critic's lack the moments of its rewards."""
+    found = {name: _unseen(name, x) for name, x in variables.items()}
     for match in filter(None, map(_MOMENTS.fullmatch, variables)):
         if f"{match[1]}head/std" in weights:
-            found[match[0]] = np.full(variables[match[0]].shape, match[2] == "std", np.float32)
-    return found | dict(weights)
+            found[match[0]] = np.full(variables[match[0]].shape, match[2] == "std", "f4")
+    return {name: x for name, x in found.items() if x is not None} | dict(weights)
 
 
-def vectors_with_ranges(vectors: np.ndarray, variables: Mapping[str, Any]) -> np.ndarray:
+def vectors_with_statistics(vectors: np.ndarray, variables: Mapping[str, Any]) -> np.ndarray:
     """The same for `[N, size]` flat copies of `variables`, such as self-play's opponents."""
-    parts = [
-        _no_range(x).ravel() if _is_range(name) else np.full(np.prod(x.shape, dtype=int), np.nan)
-        for name, x in variables.items()
-    ]
+    new = with_statistics({}, variables)
+    parts = [new.get(k, np.full(tuple(x.shape), np.nan)).ravel() for k, x in variables.items()]
     whole = np.tile(np.concatenate(parts, dtype=np.float32), (len(vectors), 1))
     if (stored := np.isnan(whole[0])).sum() != vectors.shape[1]:
         return vectors

@@ -214,7 +214,7 @@ class Loop:
             source.load_arrays(arrays, is_exact)
         if self.league and "league" in state and "league" in arrays:
             actor = named_variables(self.first.learner.network)
-            copies = migrations.vectors_with_ranges(arrays["league"], actor)
+            copies = migrations.vectors_with_statistics(arrays["league"], actor)
             if copies.shape[1] == len(self.league.copies[0]):
                 self.league.restore(state["league"], copies)
                 self._publish()

@@ -47,8 +47,8 @@ class Policies:
         return {"updates": self.updates, "policies": each} if self._is_team else each[""]
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
-        model = migrations.with_ranges(saved.arrays("model"), self.weights)
-        others = migrations.with_ranges(saved.arrays("learner"), self.variables)
+        model = migrations.with_statistics(saved.arrays("model"), self.weights)
+        others = migrations.with_statistics(saved.arrays("learner"), self.variables)
         state = saved.state["learner"]
         for policy in self.each:
             own = state["policies"][policy.name] if self._is_team else state
@@ -56,7 +56,7 @@ class Policies:
             self.learners[policy.name].restore(*parts, own)
 
     def set_weights(self, given: Mapping[str, Any]) -> None:
-        given = migrations.with_ranges(given, self.weights)
+        given = migrations.with_statistics(given, self.weights)
         prefixes = tuple(policy.prefix for policy in self.each)
         values = {name: x for name, x in given.items() if not name.startswith(prefixes)}
         for policy in self.each:

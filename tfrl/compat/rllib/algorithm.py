@@ -297,7 +297,7 @@ class Algorithm:
             saved.task.require_match(own.network.task, "the environment")
             groups = {"model": own.policies.weights, "learner": own.policies.variables}
             for group, named in groups.items():
-                weights.require_fit(named, migrations.with_ranges(saved.arrays(group), named))
+                weights.require_fit(named, migrations.with_statistics(saved.arrays(group), named))
         self.tfrl.stop()
         self.tfrl = self._build(saved)
 
