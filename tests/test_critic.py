@@ -60,7 +60,10 @@ def test_the_critics_memory_runs_along_each_environment_across_batches():
         shake(algo)
         batches = [sampled(algo, 4) for _ in range(3)]
         rows = join([algo.learner.with_critic_state(batch) for batch in batches])
-        values, critic = algo.learner.values(rows).numpy(), algo.learner.model.valuer
+        values, critic = (
+            unroll(algo.learner.model, rows)[0].value.numpy(),
+            algo.learner.model.valuer,
+        )
     for env in range(3):
         own = rows.env_id == env
         whole = rows.map_rows(
@@ -155,10 +158,16 @@ def test_keys_that_cannot_be_honoured_are_refused(settings, message):
 @pytest.mark.parametrize(("clip", "is_biased"), [(9, False), (1, True)])
 def test_impalas_baseline_leaves_the_expected_gradient_at_zero(clip, is_biased):
     """No reward. The behaviour takes action 0 three times in four, and the policy half the time."""
-    with tiny("impala", clip_pg_rho=clip).build() as algo:
+    with tiny("impala", clip_pg_rho=clip, gamma=0.9).build() as algo:
         rows = Fragment.zeros(algo.network.task, 2, 4, 1)
         rows.action[0, 3], rows.log_prob[0] = 1, np.log([0.75, 0.75, 0.75, 0.25])
-        settings = {"centre": 1.0, "spread": 1.0, "reward_scale": 1.0, "entropy_coeff": 0.0}
+        settings = {
+            "centre": 1.0,
+            "spread": 1.0,
+            "reward_scale": 1.0,
+            "entropy_coeff": 0.0,
+            "gamma": 0.9,
+        }
         logits = tf.Variable([0.0, 0.0])
         with tf.GradientTape() as tape:
             outputs = Outputs(Categorical(tf.zeros([2, 4, 1, 2]) + logits), tf.zeros([2, 4]))

@@ -9,12 +9,14 @@ import pytest
 from gymnasium import spaces
 
 import tfrl
+from tests.games import Signal
 from tests.helpers import Toy, same_weights, tiny
 from tests.promises.stored import ROOT
 from tfrl.configs import continuing, plain
 from tfrl.configs.models import MemoryConfig
 from tfrl.configs.resolve import Facts, resolve
 from tfrl.envs import probe
+from tfrl.envs.games import open_game
 from tfrl.rollout.noise import HeldNoise
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.roles import Role
@@ -38,16 +40,28 @@ def test_the_reach_follows_the_episodes_and_the_horizon_adapts_unless_gamma_is_g
 
     assert reach("gru", [9, 14, 15, 30, 60]) == (16, 0) and reach("gru", [21] * 8) == (32, 0)
     assert reach("gtrxl", [51] * 8) == (32, 64) and reach("lru", [256] * 2) == (128, 0)
-    assert chosen(BOX, CHOICE, model="gru").adaptive_horizon
+    assert chosen().adaptive_horizon and chosen(cls=tfrl.IMPALAConfig, lambda_=1).gamma == 0.9999
     given = chosen(BOX, CHOICE, model="gru", gamma=0.99)
-    assert (given.adaptive_horizon, given.gamma) == (False, 0.99)
-    exploring = chosen(BOX, CHOICE, model="gru", lengths=[99], exploration_bonus=True)
-    assert exploring.entropy_coeff[-1][1] == 0.01 and not exploring.model.use_episode_step
+    assert (given.adaptive_horizon, given.gamma, given.reward_loss_coeff) == (False, 0.99, 1)
+
+
+@pytest.mark.parametrize("name", ["pg", "a2c", "a3c", "ppo", "impala", "dqn", "apex", "sac"])
+@pytest.mark.parametrize("obs", [BOX, spaces.Box(0, 1, (7, 7, 3))])
+def test_every_algorithm_and_space_gets_sequences_that_cover_an_episode(name, obs):
+    for action in BOX, CHOICE:
+        config = chosen(obs, action, cls=plain.CONFIGS[name], model="lru", lengths=[61])
+        assert config.sequence_length == 64 and not config.notices()
+
+
+def test_a_small_replay_buffer_gets_sequences_that_fit():
+    config = chosen(cls=tfrl.DQNConfig, model="lru", lengths=[200], replay_capacity=2000)
+    assert 16 <= config.sequence_length < 128
 
 
 def test_episodes_are_probed_by_a_count_of_steps():
     assert probe.episode_lengths(Toy({"length": 30})) == [30] * 8
     assert probe.episode_lengths(Toy({"length": 999})) == [256] * 2
+    assert probe.episode_lengths(open_game(Signal())) == [3] * 8
 
 
 def test_sizes_follow_the_spaces_and_the_cost():
@@ -190,16 +204,18 @@ def test_the_best_policy_is_kept_without_an_evaluation(tmp_path):
     assert checkpoint.read(tmp_path / "best").state["tally"]["iterations"] == 4
 
 
-def test_noise_is_held_and_stays_uniform_until_an_environment_finds_something():
-    random, held = np.random.default_rng(0), HeldNoise(3, True)
-    rows = Fragment.zeros(Task(BOX, BOX), 2, 3, 0)
-    rows.reward[1], rows.terminated[1, 2] = [-1, 1, -1], True
+def test_noise_is_held_and_stays_uniform_until_an_environment_has_something_to_learn_from():
+    random, held = np.random.default_rng(0), HeldNoise(4, True)
+    rows = Fragment.zeros(Task(BOX, BOX), 2, 4, 0)
+    rows.reward[1], rows.terminated[1, 2] = [-1, 1, -1, 0], True
     held.saw(rows)
-    held.hold(noise := random.random((20_000, 3, 1)), random)
-    np.testing.assert_allclose((np.diff(noise, axis=0) == 0).mean(0)[:, 0], [0.9, 0, 0], atol=0.01)
+    held.hold(noise := random.random((20_000, 4, 1)), random)
+    np.testing.assert_allclose(
+        (np.diff(noise, axis=0) == 0).mean(0)[:, 0], [0.9, 0.9, 0, 0.9], atol=0.01
+    )
     np.testing.assert_allclose(np.quantile(noise[:, 0], [0.1, 0.5]), [0.1, 0.5], atol=0.03)
     held.begin(10**6)
-    assert not held.is_searching.any()
+    assert held.is_searching.tolist() == [False, False, False, True]
 
 
 @pytest.mark.thorough
@@ -238,11 +254,3 @@ def test_a_subclass_keeps_its_own_defaults():
         num_epochs: int = 2
 
     assert chosen(cls=Mine).num_epochs == 2 and chosen(cls=Mine).lr_kl_target
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(("truncate", "share"), [(False, 0.05), (True, 1)])
-def test_a_survival_task_with_nothing_left_to_learn_gets_small_steps(truncate, share):
-    env = {"length": 3, "reward": 1.0, "truncate": truncate}
-    with tiny(env=Toy, env_config=env, gamma=0, lr_kl_target=0.01).build() as algo:
-        assert algo.train()["learner/lr_share"] == pytest.approx(share)

@@ -1,83 +1,117 @@
+"""What the policy gradients maximise, and what they must not depend on."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
 import tfrl
-from tests.helpers import Toy, same_weights, shake, tiny
+from benchmarks import twins
+from tests.helpers import Toy, same_weights, tiny
 from tests.sampling import sampled
-from tfrl.learning import batch, horizon
-from tfrl.models.heads import Forecast
-from tfrl.ops.distributions import Categorical
+from tfrl.learning import batch
+from tfrl.models.normalizer import ReturnScale
+from tfrl.ops.distributions import Categorical, Gaussian
 from tfrl.specs.fragment import Fragment, join
+from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
 
 
-def adapted(matters):
-    """The state after batches in which the action moves only the bands that `matters` marks."""
-    random, state = np.random.default_rng(0), horizon.first_state()
-    for _ in range(80):
-        features = random.normal(size=(16, 32, 4)).astype("f4")
-        scores = np.eye(2, dtype="f4")[random.integers(2, size=(16, 32))] - 0.5
-        effect = np.multiply.outer(matters, scores[..., 0] * features[..., 0])
-        bands = (random.normal(size=(3, 16, 32)) + effect) * np.reshape([1, 3, 9], (3, 1, 1))
-        horizon.adapt(state, features, scores, bands)
-    return state
+def prepared(algo, fragment, lam):
+    learner, fragment = algo.learner, tf.nest.map_structure(tf.constant, fragment)
+    with learner.normalizing(fragment, learner.settings(0)) as settings:
+        return learner.with_advantages(fragment, settings, lam)
 
 
-def test_a_band_is_kept_if_it_or_a_later_one_depends_on_the_action():
-    now, soon, late = (adapted(matters) for matters in np.eye(3))
-    assert now["horizon/soon"] < 0.05 and now["horizon/now_value"] > 0.8
-    assert soon["horizon/soon"] == 1 and soon["horizon/late"] < 0.2
-    assert late["horizon/soon"] == late["horizon/late"] == late["horizon/late_value"] == 1
-    assert abs(late["signal/now"]) < 0.4 and late["signal/late"] > 3
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_target_and_its_level_add_up_to_the_return(separate):
+    env = {"length": 4, "reward": 3.0}
+    config = tiny("a2c", env=Toy, env_config=env, gamma=0.5, separate_critic=separate)
+    with config.build() as algo:
+        found, _ = prepared(algo, sampled(algo, 4), lam=1)
+    settings = found.settings
+    assert settings["level"] == pytest.approx(3 / (1 - 0.5 * 0.75))
+    returns = found.targets["value"][:4, 0] * settings["reward_scale"] + settings["level"]
+    np.testing.assert_allclose(returns, [5.625, 5.25, 4.5, 3], rtol=1e-5)
 
 
-@pytest.mark.parametrize("truncate", [False, True])
-def test_each_value_has_the_targets_that_gae_gives_at_its_own_discount(truncate):
-    env_config = {"length": 7, "truncate": truncate, "reward": 3.0}
-    with tiny(model="gru", env=Toy, env_config=env_config, compile=False).build() as algo:
-        algo.train()  # The scales of returns now differ.
-        shake(algo)
-        fragment, network = join([sampled(algo, 4) for _ in range(2)]), algo.network
-        settings = {"horizon/soon": 1.0, "horizon/late": 1.0}
-        found = horizon.with_advantages(algo.learner.model, fragment, settings, 0.999, 0.9)[
-            0
-        ].targets
-        values = batch.unroll(network, fragment)[0].values
-    rungs = (0.5, 0.5), (0.99, 0.9), (0.999, 1.0)
-    for band, own, (gamma, lam) in zip(horizon.BANDS, values, rungs, strict=True):
-        scale = {"reward_scale": network.reward_scale(gamma)}
-        plain = batch.with_advantages(
-            fragment, own, scale, gamma=gamma, lam=lam, after=batch.successors(fragment)
-        )
-        np.testing.assert_allclose(
-            found[band] * plain.mask, plain.targets["value"] * plain.mask, atol=1e-4
-        )
-    # At full weights, the advantage is the longest one's.
-    np.testing.assert_allclose(
-        found["advantage"] * plain.mask, plain.targets["advantage"] * plain.mask, atol=1e-4
+@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize(("truncate", "is_same"), [(True, True), (False, False)])
+def test_a_rewards_offset_changes_no_advantage_unless_episodes_terminate(
+    separate, truncate, is_same
+):
+    def advantages(factor, offset):
+        env = {"length": 7, "truncate": truncate}
+        with tiny(env=Toy, env_config=env, separate_critic=separate).build() as algo:
+            rows = join([sampled(algo, 4) for _ in range(2)])
+            rows.reward[:] = (
+                factor * np.random.default_rng(0).normal(size=rows.reward.shape) + offset
+            )
+            found = prepared(algo, rows, lam=0.9)[0]
+        return found.targets["advantage"] * found.mask
+
+    plain = advantages(1, 0)
+    assert (
+        np.std(plain) > 0.5 and np.allclose(plain, advantages(1000, 100_000), atol=1e-3) == is_same
     )
-    np.testing.assert_allclose(found["reward"] * network.reward_scale(0.0), 3 * plain.mask, 1e-5)
 
 
-def test_the_loss_revives_a_dead_action_and_does_so_more_gently_late_in_a_run():
-    def push(timesteps):
-        """On the logit of an action that is hardly ever taken, where nothing has an advantage."""
-        zeros, logits = tf.zeros([1, 1]), tf.Variable([0.0, -20.0])
-        targets = dict.fromkeys(("advantage", "value", "reward", *horizon.BANDS), zeros)
-        settings = learner.settings(timesteps) | {"reward_scale": 1.0}
-        rows = batch.Batch(Fragment.zeros(algo.network.task, 1, 1, 1), zeros + 1, targets, settings)
-        with tf.GradientTape() as tape:
-            policy = Categorical(tf.reshape(logits, [1, 1, 1, 2]))
-            outputs = Forecast(policy, zeros, [zeros] * 3, tf.zeros([1, 1, 2]), None)
-            loss = learner.loss(outputs, rows)["loss"]
-        return -float(tape.gradient(loss, logits)[1])
+def test_a_noisy_value_of_late_rewards_adds_no_more_spread_than_the_near_advantage_has():
+    def mixed(noise):
+        with tiny(
+            env=Toy, separate_critic=False, normalize_rewards=False, adaptive_horizon=True
+        ).build() as algo:
+            rows = sampled(algo, 4)
+            rows.reward[:] = np.random.default_rng(0).normal(size=rows.reward.shape)
+            rows, learner = tf.nest.map_structure(tf.constant, rows), algo.learner
+            far = noise * np.random.default_rng(1).normal(size=rows.reward.shape).astype("f4")
+            outputs = batch.unroll(algo.network, rows)[0]
+            found, metrics = learner.estimated(
+                rows,
+                type(outputs)(None, far, near=outputs.near),
+                learner.with_scale(learner.settings(0)),
+                lambda *given: batch.gae(rows, *given),
+                lam=0.0,
+            )
+        return float(metrics["horizon/late"]), float(found.settings["spread"])
 
-    with tiny(model="gru", entropy_coeff=0.01).build() as algo:
-        learner = algo.learner
-        assert push(0) > 2 * push(10**8) > 1e-4  # The entropy's own push is a millionth of that.
+    (full, plain), (share, spread) = mixed(0), mixed(100)
+    assert full == 1 and share < 0.02 and 1.1 < spread / plain < 1.8
+
+
+def test_a_termination_forfeits_no_more_than_a_time_limit_leaves():
+    """Of four episodes of ten steps, one ends at a goal that pays 1, and three are cut off."""
+    rows = Fragment.zeros(Task.of(Toy()), 11, 4, 0)
+    rows.is_last[-1], rows.terminated[-1, 0], rows.reward[-1, 0] = True, True, 1
+    (scale := ReturnScale()).follow(rows, tf.ones([10, 4]))
+    assert scale.centred(1.0)["level"] == pytest.approx(1)  # So the goal would gain nothing.
+    assert scale.centred(1.0, heeds_limit=True)["level"] == pytest.approx(1 / 7)
+
+
+def test_the_barrier_revives_a_dead_choice_and_a_mean_that_is_always_clipped():
+    logits, means = tf.Variable([0.0, -20.0]), tf.Variable([-1.5, -1.05, 0.3, 1.5])
+    with tf.GradientTape() as tape:
+        loss = Categorical(tf.reshape(logits, [1, 2])).barrier()
+        loss += Gaussian(means, tf.math.log([0.1, 0.1, 0.1, 0.9]), (-1.0, 1.0)).barrier()
+    of_logits, of_means = tape.gradient(loss, [logits, means])
+    np.testing.assert_allclose(of_logits, [0.5, -0.5], atol=1e-6)
+    assert np.sign(of_means).tolist() == [-1, 0, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "steps", "control"),
+    [
+        ("patience-late", 100_000, {"gamma": 0.99}),
+        ("cue-continuous", 40_000, {"model": "mlp"}),
+        ("swing-offset", 70_000, {"normalize_rewards": False}),
+    ],
+)
+def test_a_twin_is_learned_on_the_defaults_and_not_by_its_control(name, steps, control):
+    twin = twins.TASKS[name]._replace(steps=steps)
+    reached = twins.train(twin, seed=0)["steps"]
+    assert reached and not twins.train(twin._replace(steps=reached), seed=0, **control)["steps"]
 
 
 def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):
@@ -85,9 +119,7 @@ def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):
         assert "learner/horizon/late" in algo.train()
         path, before = algo.save(tmp_path / "saved"), algo.get_weights()
     with tfrl.restore(path, gamma=0.9) as algo:
-        assert same_weights(
-            algo.get_weights(), {k: before[k] for k in before if "forecast" not in k}
-        )
+        assert same_weights(algo.get_weights(), before)
         assert (algo.config.gamma, algo.config.adaptive_horizon) == (0.9, False)
         assert "learner/horizon/late" not in algo.train()
 

@@ -48,7 +48,7 @@ def test_the_main_job_and_its_control(tmp_path):
     assert control["episode_reward_mean"] < 100
 
 
-def test_the_defaults_single_out_one_distant_step_and_shorten_the_horizon():
+def test_the_defaults_single_out_one_distant_step():
     class Repeat(Toy):
         """Pays for naming the observation of 20 steps ago."""
 
@@ -62,6 +62,6 @@ def test_the_defaults_single_out_one_distant_step_and_shorten_the_horizon():
     space = {"obs": Discrete(4), "action": Discrete(4), "length": 40}
     config = tfrl.PPOConfig(env=Repeat, env_config=space, model="lru", seed=0, xla=False)
     learned = tfrl.train(config, stop_return=0.7, stop_steps=100_000)
-    assert learned["episode_reward_mean"] >= 0.7 and learned["learner/horizon/soon"] < 0.3
+    assert learned["episode_reward_mean"] >= 0.7
     control = tfrl.train(config.replace(model="mlp", num_epochs=2), stop_steps=20_000)
     assert control["episode_reward_mean"] < 0.35

@@ -199,7 +199,7 @@ def test_returns_that_sum_to_zero_choose_no_best_checkpoint_and_end_no_self_play
 @pytest.mark.thorough
 def test_self_play_resumes_without_the_adaptive_horizon(tmp_path, caplog):
     tfrl.train(tiny(model="gru", env=Nim, self_play=True), run_dir=tmp_path, stop_steps=1)
-    with tfrl.restore(tmp_path, gamma=0.9) as algo:
+    with tfrl.restore(tmp_path, gamma=0.9, reward_loss_coeff=0) as algo:
         assert "learner/loss" in algo.train() and "a new pool" in caplog.text
 
 
@@ -267,10 +267,13 @@ def test_self_play_finds_the_winning_moves_and_resumes_with_its_pool(tmp_path):
         assert len(algo.loop.league.copies) == result["self_play/pool_size"] > 4
 
 
-def test_a_team_with_a_continuous_agent_gets_no_adaptive_horizon():
+def test_a_team_of_a_continuous_and_a_discrete_agent_gets_the_whole_recipe():
     class Mixed(Signal):
         def action_space(self, agent):
             return spaces.Box(0, 1) if agent == "speaker" else spaces.Discrete(2)
 
     with tiny(model="gru", env=lambda _: Mixed(), central_critic=False).build() as algo:
-        assert not algo.config.adaptive_horizon
+        assert {
+            "learner/speaker/reward_loss",
+            "learner/listener/horizon/late",
+        } <= algo.train().keys()

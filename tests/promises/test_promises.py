@@ -133,7 +133,7 @@ def test_a_stored_run_resumes_and_its_results_keep_their_keys(release, tmp_path)
     tfrl.train(run_dir=run, resume=True, stop_steps=before[-1]["timesteps_total"] + 1)
     *kept, new = curves.read_runs([run])[0].results
     assert kept == before and new["training_iteration"] == len(before) + 1
-    assert new.keys() >= before[-1].keys()
+    assert new.keys() >= before[-1].keys() - {"learner/lr_share"}  # See the changelog.
 
 
 @pytest.mark.slow

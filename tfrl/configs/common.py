@@ -292,7 +292,7 @@ class OnlineConfig(Config):
     a slow environment with a Gymnasium id gets one for each core. It does not affect results."""
     rollout_fragment_length: Steps = 16
     """The length of a training sequence in time steps, which is how far back a memory's gradients
-    reach. PPO may choose more for long episodes."""
+    reach. With a memory, the default grows with the episodes' length."""
     train_batch_size: Count | None = None
     """Time steps in a training batch, rounded up to whole sequences. With a replay buffer, this is
     the batch of one gradient step. The default depends on the algorithm and the task."""

@@ -125,7 +125,7 @@ class MemoryConfig(ModelConfig):
     shortcut: bool = False
     """Adds the change in the observation since the last step as an input, and lets `head_hidden`
     read the observation and its change directly. Policy-gradient algorithms choose it for
-    continuous actions, and PPO also for `lru`."""
+    continuous actions, and every online algorithm for `lru`."""
 
     @property
     def memory_settings(self) -> "MemoryConfig":
@@ -195,8 +195,8 @@ class GTrXLConfig(MemoryConfig):
 
     name: Literal["gtrxl"] = "gtrxl"
     memory: Width = 16
-    """The number of past steps that each layer attends to. PPO may choose more for long
-    episodes."""
+    """The number of past steps that each layer attends to. The default grows with the episodes'
+    length."""
     width: Width = 32
     """The size of the residual stream, which must be even."""
     num_layers: Depth = 1

@@ -157,7 +157,7 @@ class PPOSettings(SyncSettings):
     critic is separate and the batch has 2,048 steps or more. With a memory, PPO may choose 512."""
     num_epochs: Epochs = 10
     """The number of passes over each batch. If the value function shares the policy's network, PPO
-    chooses 4, or 3 when it lengthens the sequences."""
+    chooses 4."""
     clip_param: Schedule = 0.2
     """PPO's clipping range for the probability ratio, or a schedule."""
     lr_kl_target: Schedule | None = None

@@ -218,7 +218,7 @@ class Loop:
             if copies.shape[1] == len(self.league.copies[0]):
                 self.league.restore(state["league"], copies)
                 self._publish()
-            else:  # `adaptive_horizon` has changed, and its outputs with it.
+            else:  # The policy's forecast has come or gone.
                 logging.getLogger("tfrl").warning(
                     "The past copies do not fit the new settings, so self-play starts a new pool."
                 )
