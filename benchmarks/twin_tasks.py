@@ -165,3 +165,27 @@ class Hill(gymnasium.Wrapper):
         if not self.is_up:
             self.obs, _, self.is_up, _, _ = self.env.step(action)
         return self.obs.copy(), self.offset + self.is_up, False, self.t == 300, {}
+
+
+class Room(gymnasium.Env):
+    """Pays 1 for reaching a random cell of a 15 by 15 room within 150 steps. If it `ends` there, a
+    policy that dawdles loses nothing until the time limit. Otherwise it waits for that limit."""
+
+    MOVES = np.array([(1, 0), (0, 1), (-1, 0), (0, -1)])
+
+    def __init__(self, ends=False):
+        self.ends, self.observation_space, self.action_space = ends, box(5), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.integers(15, size=(2, 2))
+        self.t, self.is_paid = 0, False
+        return np.float32([*self.place, *self.goal, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        self.place = (self.place + self.MOVES[action]).clip(0, 14)
+        found = not self.is_paid and bool((self.place == self.goal).all())
+        self.is_paid |= found
+        obs = np.float32([*self.place, *self.goal, self.is_paid])
+        return obs, float(found), found and self.ends, self.t == 150, {}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import tfrl
 from benchmarks import suite
-from benchmarks.twin_tasks import Cue, CueTeam, Hill, Orders, Patience, Swing
+from benchmarks.twin_tasks import Cue, CueTeam, Hill, Orders, Patience, Room, Swing
 from tfrl.configs.plain import CONFIGS
 
 ENOUGH, MOST_TIMES = 0.9, 5
@@ -98,6 +98,7 @@ family(
     Twin(Swing, -1230, -145, 150_000, "dqn", arguments={"is_discrete": True}),
     offset=paid(offset=100),
 )
+family("room", Twin(Room, 0.2, 1, 400_000), ends={"ends": True})
 family("hill", Twin(Hill, -300, -100, 400_000), free=climbed(0), bonus=climbed(0.1))
 
 

@@ -139,7 +139,7 @@ class ReturnScale(Moments):
         A value that is learned relative to these does not depend on an offset of the rewards, and
         stays small however long its horizon is (Naik et al. 2024). A termination forfeits the
         level. If that `heeds_limit`, it is only what a time limit leaves of an episode, which is
-        half of it on average. Otherwise, with no discount, a goal could be put off for ever.
+        half of it on average.
         """
         paid, ends = tf.unstack(tf.cast(self.mean.value, tf.float64))
         std, cuts = tf.cast(self.std.value, tf.float64), tf.cast(self.cuts.value, tf.float64)
