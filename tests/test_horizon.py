@@ -10,10 +10,8 @@ from benchmarks import twins
 from tests.helpers import Toy, same_weights, tiny
 from tests.sampling import sampled
 from tfrl.learning import batch
-from tfrl.models.normalizer import ReturnScale
 from tfrl.ops.distributions import Categorical, Gaussian
-from tfrl.specs.fragment import Fragment, join
-from tfrl.specs.task import Task
+from tfrl.specs.fragment import join
 from tfrl.storage import checkpoint
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
 
@@ -80,13 +78,14 @@ def test_a_noisy_value_of_late_rewards_adds_no_more_spread_than_the_near_advanta
     assert full == 1 and share < 0.02 and 1.1 < spread / plain < 1.8
 
 
-def test_a_termination_forfeits_no_more_than_a_time_limit_leaves():
-    """Of four episodes of ten steps, one ends at a goal that pays 1, and three are cut off."""
-    rows = Fragment.zeros(Task.of(Toy()), 11, 4, 0)
-    rows.is_last[-1], rows.terminated[-1, 0], rows.reward[-1, 0] = True, True, 1
-    (scale := ReturnScale()).follow(rows, tf.ones([10, 4]))
-    assert scale.centred(1.0)["level"] == pytest.approx(1)  # So the goal would gain nothing.
-    assert scale.centred(1.0, heeds_limit=True)["level"] == pytest.approx(1 / 7)
+@pytest.mark.parametrize(
+    ("truncate", "given", "gamma"),
+    [(False, {}, 0.9999), (True, {}, 0.75), (True, {"gamma": 0.9}, 0.9)],
+)
+def test_the_horizon_is_as_long_as_the_time_limit_unless_it_is_given(truncate, given, gamma):
+    with tiny(env=Toy, env_config={"length": 4, "truncate": truncate}, **given).build() as algo:
+        found, _ = prepared(algo, sampled(algo, 4), lam=0.9)
+    assert float(found.settings["gamma"]) == pytest.approx(gamma, rel=2e-4)
 
 
 def test_the_barrier_revives_a_dead_choice_and_a_mean_that_is_always_clipped():

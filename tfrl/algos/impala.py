@@ -42,8 +42,8 @@ class IMPALALearner(ActorCritic[IMPALASettings]):
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:
         settings, rows = batch.settings, batch.rows
-        values, lam = self.bootstrapped(outputs, rows), self.config.lambda_
-        advantages, targets = self._vtrace(rows, outputs.policy, values, settings, lam)
+        lam = self.config.lambda_
+        advantages, targets = self._vtrace(rows, outputs.policy, outputs.value, settings, lam)
         if self.config.adaptive_horizon:
             advantages, targets = advantages + batch.targets["shift"], batch.targets["value"]
         log_prob = outputs.policy.log_prob(rows.action)[:-1]

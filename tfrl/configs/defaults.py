@@ -27,7 +27,7 @@ def choose(
     """`most_envs` is 1 if no second copy of the environment can be made, and otherwise None."""
     chosen: dict[str, Any] = {}
     if isinstance(config, PolicyGradientSettings):
-        chosen = _unset(config, _networks(config, task) | _objective(config))
+        chosen = _unset(config, _networks(config, task) | _objective(config, task))
     memory = config.model.memory_settings
     reach = _unset(config, _reach(config, memory, task, episode_lengths)) if memory else {}
     if isinstance(config, ReplaySettings):
@@ -37,6 +37,7 @@ def choose(
         chosen |= _unset(config, {"clip_rewards": True})
     if isinstance(config, PPOSettings):
         is_long = "rollout_fragment_length" in chosen
+        is_long &= not any(config.model.pictures_in(task.obs))  # Their rows are costly.
         chosen |= _updates(applied(config, chosen), most_envs, is_graph, is_long)
     elif most_envs:
         envs = min(applied(config, chosen).envs_per_sampler, most_envs)
@@ -86,7 +87,7 @@ def _pictures(config: OnlineConfig, task: Task) -> dict[str, Any]:
     values = behind_pictures(config, task)
     if isinstance(config, PolicyGradientSettings):
         if not task.continuous:
-            values["hold_noise"] = False
+            values |= {"entropy_coeff": 0.01 if has_frames else 0.02, "hold_noise": False}
         if has_frames:
             values["lr"] = 5e-4
     elif has_frames:
@@ -151,11 +152,13 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     return values | {"separate_critic": False}
 
 
-def _objective(config: PolicyGradientSettings) -> dict[str, Any]:
+def _objective(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     values: dict[str, Any] = {"entropy_coeff": _fading(0.01, 1_000_000)}
     if config.model.has_memory:
         values["reward_loss_coeff"] = 1.0
     is_fixed = any(_is_given(config, key) for key in ("gamma", "adaptive_horizon"))
+    # From pictures, a distant goal is found and kept only if the discount urges haste.
+    is_fixed = is_fixed or any(config.model.pictures_in(task.obs))
     if config.adaptive_horizon or (config.normalize_rewards and not is_fixed):
         values |= {"adaptive_horizon": True, "gamma": 0.9999}
     return values

@@ -41,7 +41,7 @@ class PolicyGradientSettings(OnlineConfig):
     pays the same, in environments that have not yet terminated."""
     adaptive_horizon: bool = False
     """Also learns a value with a discount of 0.99, and leans on it as far as later rewards are
-    noisy. It is on by default, unless you set `gamma`."""
+    noisy. It is on by default, unless you set `gamma` or there are images."""
     reward_loss_coeff: Weight = 0.0
     """The weight of a loss that predicts the next reward. With a memory, the default is 1."""
 

@@ -46,8 +46,7 @@ class ActorCritic(BaseLearner[P]):
     ) -> tuple[Batch, Tensors]:
         """All T + 1 rows with their targets, and the advantages' `centre` and `spread`."""
         config, mask, scale = self.config, real_steps(fragment), settings["reward_scale"]
-        far = self.bootstrapped(outputs, fragment)
-        advantages, values = by(far, settings, lam)
+        advantages, values = by(outputs.value, settings, lam)
         noise = losses.moments(advantages, mask, 0.0)[1]
         explained = losses.explained_variance(outputs.value[:-1], values, mask)
         metrics = {"advantage_std": noise * scale, "explained_variance": explained}
@@ -55,8 +54,8 @@ class ActorCritic(BaseLearner[P]):
         if config.adaptive_horizon:
             # The value must hear of a late reward before the policy has settled. Its targets are
             # then noisy, which a policy that shares its layers feels too.
-            values = by(far, settings, max(lam, 0.99 if config.has_critic else 0.98))[1]
-            own = self.unit(min(config.gamma, _NEAR), is_main=False)
+            values = by(outputs.value, settings, max(lam, 0.99 if config.has_critic else 0.98))[1]
+            own = self.unit(tf.minimum(settings["gamma"], _NEAR), is_main=False)
             near, targets["near"] = by(outputs.near, own, lam)
             near *= own["reward_scale"] / scale
             # Late rewards count in full, unless their noise would drown what near ones teach.
@@ -73,12 +72,6 @@ class ActorCritic(BaseLearner[P]):
         centre, spread = losses.moments(targets["advantage"], mask)
         settings = {**settings, "centre": centre, "spread": tf.maximum(spread, factor * least)}
         return Batch(fragment, mask, targets, settings), metrics
-
-    def bootstrapped(self, outputs: Outputs, fragment: Fragment) -> tf.Tensor:
-        """The values that returns go on from. With next to no discount, a reward could be put off
-        past a time limit at no cost, so there every observation is worth the same: the level."""
-        is_cut = fragment.is_last & self.config.adaptive_horizon
-        return tf.where(is_cut, 0.0, outputs.value)
 
     def rescale(
         self, mean: tf.Tensor, std: tf.Tensor, settings: Scalars

@@ -216,13 +216,16 @@ class BaseLearner(Generic[C]):
     def with_scale(self, settings: Scalars) -> Scalars:
         return {**settings, **self.unit(self.config.gamma)}
 
-    def unit(self, gamma: float, is_main: bool = True) -> Scalars:
+    def unit(self, gamma: Any, is_main: bool = True) -> Scalars:
         """A value with this discount is its `level`, plus an output times its `reward_scale`."""
-        valuer, heeds_limit = self.model.valuer, is_main and self.config.has_near_value
-        unit = valuer.return_scale.centred(gamma, heeds_limit) if valuer.return_scale else _AS_IT_IS
+        valuer, scale = self.model.valuer, self.model.valuer.return_scale
+        if not scale:
+            return {"gamma": gamma, **_AS_IT_IS}
+        if is_main and self.config.has_near_value:
+            gamma *= 1 - scale.cuts.value  # Or a reward could be put off past the time limit.
         has_own = is_main and isinstance(valuer.head, ValueHead)
         own = {"reward_scale": valuer.reward_scale(gamma)} if has_own else {}
-        return {"gamma": gamma, **unit, **own}
+        return {"gamma": gamma, **scale.centred(gamma), **own}
 
     def settings(self, timesteps: int) -> Scalars:
         """The values that follow a schedule, `lr` among them."""

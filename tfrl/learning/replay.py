@@ -71,7 +71,7 @@ class ReplayLearner(BaseLearner[R]):
 
         return repeat(body, drawn.width // size)
 
-    def unit(self, gamma: float, is_main: bool = True) -> Scalars:
+    def unit(self, gamma: Any, is_main: bool = True) -> Scalars:
         return {"reward_scale": self.q.reward_scale(gamma)}
 
     def prepare(self, fragment: Fragment, settings: Scalars) -> Batch:

@@ -133,17 +133,15 @@ class ReturnScale(Moments):
         slower = tf.maximum(before + (self.count - before) / 4, _LEAST_WINDOW)
         self.count.assign(tf.minimum(self.count.value, slower))
 
-    def centred(self, gamma: float, heeds_limit: bool = False) -> dict[str, tf.Tensor]:
+    def centred(self, discount: Any) -> dict[str, tf.Tensor]:
         """The mean of such returns, which is their `level`, and their deviation.
 
         A value that is learned relative to these does not depend on an offset of the rewards, and
-        stays small however long its horizon is (Naik et al. 2024). A termination forfeits the
-        level. If that `heeds_limit`, it is only what a time limit leaves of an episode, which is
-        half of it on average.
+        stays small however long its horizon is (Naik et al. 2024).
         """
         paid, ends = tf.unstack(tf.cast(self.mean.value, tf.float64))
-        std, cuts = tf.cast(self.std.value, tf.float64), tf.cast(self.cuts.value, tf.float64)
-        level = paid / tf.maximum(1 - gamma * (1 - ends) + 2 * cuts * heeds_limit, 1e-4)
+        std, gamma = (tf.cast(x, tf.float64) for x in (self.std.value, discount))
+        level = paid / tf.maximum(1 - gamma * (1 - ends), 1e-4)
         size = tf.sqrt((std[0] ** 2 + (gamma * level * std[1]) ** 2) / self._decay(gamma * gamma))
         size = tf.where((size > 1e-30) & (self.count.value > 0), size, 1.0)
         found = {
