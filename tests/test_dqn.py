@@ -30,7 +30,8 @@ class Chain(gym.Env):
 def q_values(algo, obs):
     rows = Fragment.zeros(algo.network.task, 1, len(obs[0]), algo.network.state_size)
     outputs, _ = unroll(algo.network, rows._replace(obs=tuple(np.array([x]) for x in obs)))
-    return outputs.policy.q[0, :, 0] * algo.network.reward_scale(algo.config.gamma), outputs
+    unit = algo.learner.unit(algo.config.gamma)
+    return outputs.policy.q[0, :, 0] * unit["reward_scale"] + unit["level"], outputs
 
 
 @pytest.mark.thorough_except("True")
@@ -169,17 +170,54 @@ def test_until_there_is_a_reward_every_action_is_tried():
     np.testing.assert_allclose(np.bincount(actions) / len(actions), [1 / 3] * 3, atol=0.1)
 
 
-def test_a_new_unit_of_reward_moves_no_value():
-    env = {"obs": spaces.Discrete(3), "reward": 1.0}
-    with tiny("dqn", env=Toy, env_config=env).build() as algo:
-        algo.train()
+@pytest.mark.parametrize("dueling", [False, True])
+def test_a_new_unit_of_reward_moves_no_value(dueling):
+    env = {"obs": spaces.Discrete(3), "length": 10**6}
+    with tiny("dqn", env=Toy, env_config=env, dueling=dueling).build() as algo:
+        rows = sampled(algo, 4)
+        noise = np.random.default_rng(0).integers(2, size=rows.reward.shape).astype("f4")
+        algo.learner.observe(rows._replace(reward=100 + noise), 0)
+        algo.learner.state["updates"] = 1
         shake(algo)
-        before, _ = q_values(algo, [[0, 1, 2]])
-        fragment = sampled(algo, 4)
-        unit = algo.network.reward_scale(0.99)
-        algo.learner.observe(fragment._replace(reward=1000 * fragment.reward), 0)
-        assert algo.network.reward_scale(0.99) > 10 * unit
-        np.testing.assert_allclose(q_values(algo, [[0, 1, 2]])[0], before, rtol=1e-4)
+        before, units = q_values(algo, [[0, 1, 2]])[0], [algo.learner.unit(0.99)]
+        ended = rows._replace(reward=100 + noise, terminated=np.ones_like(rows.terminated))
+        for changed in rows._replace(reward=50 + 1000 * noise), ended:
+            algo.learner.observe(changed, 0)
+            units.append(algo.learner.unit(0.99))
+            np.testing.assert_allclose(q_values(algo, [[0, 1, 2]])[0], before, rtol=1e-4)
+    # The offset is the reward nearest zero, and after a termination every step pays zero.
+    assert [float(unit["level"]) for unit in units] == pytest.approx([10_000, 5000, 0])
+    assert units[1]["reward_scale"] > 10 * units[0]["reward_scale"]
+
+
+class Paid(gym.Env):
+    """Pays its action and an offset, until a time limit."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, offset):
+        self.offset = offset
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return 0, float(action + self.offset), False, self.t == 10, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "sac"])
+def test_an_offset_of_the_rewards_is_added_to_the_values_and_changes_no_update(name):
+    found = []
+    for offset in 0, 100:
+        with tiny(name, env=lambda context, offset=offset: Paid(offset)).build() as algo:
+            train_until_update(algo)
+            found.append(algo.train())
+    plain, raised = found
+    assert raised["learner/q"] - plain["learner/q"] == pytest.approx(10_000, abs=0.1)
+    assert raised["learner/td_error"] == pytest.approx(plain["learner/td_error"], rel=0.01)
 
 
 def test_the_burn_in_covers_all_that_attention_reaches():

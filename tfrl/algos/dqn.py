@@ -69,7 +69,7 @@ class DQNLearner(replay.ReplayLearner[QSettings]):
         return {
             "loss": batch.targets["importance"] * losses.huber(error),
             "td_error": error,
-            "q": q * batch.settings["reward_scale"],
+            "q": q * batch.settings["reward_scale"] + batch.settings["level"],
         }
 
     def merge(self, fragment: Fragment, settings: Scalars) -> None:
@@ -83,7 +83,7 @@ class DQNLearner(replay.ReplayLearner[QSettings]):
 
         def errors(fragment: Fragment) -> tf.Tensor:
             outputs, _ = unroll(network, fragment)
-            settings = {"reward_scale": network.reward_scale(config.gamma)}
+            settings = replay.unit(network, config.gamma)
             targets = replay.n_step_targets(config, fragment, outputs.value[1:], settings)
             return tf.abs(outputs.policy.value(fragment.action)[:-1] - targets)
 

@@ -94,7 +94,7 @@ class SACLearner(replay.ReplayLearner[SACSettings]):
             "entropy": entropy,
             "target_entropy": self.target_entropy(batch) + tf.zeros_like(entropy),
             "td_error": (first + second) / 2,
-            "q": values[0] * settings["reward_scale"],
+            "q": values[0] * settings["reward_scale"] + settings["level"],
         }
 
     def step(self, batch: Batch) -> tuple[Tensors, Tensors]:
@@ -131,10 +131,11 @@ class SACLearner(replay.ReplayLearner[SACSettings]):
         return _CHOICE_ENTROPY * most + _BOX_ENTROPY * actions.continuous_size
 
     def merge(self, fragment: Fragment, settings: Scalars) -> None:
-        scale = self.q.return_scale
-        was_known = scale.is_known() if scale else True
+        scale, gamma = self.q.return_scale, self.config.gamma
+        before, was_known = self.q.reward_scale(gamma), scale.is_known() if scale else None
         super().merge(fragment, settings)
         self.copy_to_targets(only_statistics=True)
-        if scale and self.config.initial_temperature is None:  # The first reward gives it a unit.
-            unit = tf.where(was_known, 1.0, scale.scale(self.config.gamma))
-            self.log_temperature.assign_add(tf.math.log(unit))
+        if scale and self.config.initial_temperature is None:  # The first rewards give it a unit.
+            is_set = was_known & (settings["has_learned"] > 0)
+            factor = tf.where(is_set, 1.0, self.q.reward_scale(gamma) / before)
+            self.log_temperature.assign_add(tf.math.log(factor))

@@ -8,6 +8,7 @@ from typing import Any
 from tfrl.base.errors import ConfigError
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
+from tfrl.configs.off_policy import ReplaySettings
 
 Space = dict[str, str]  # A dotted key, and its range as `--search` writes it.
 _FORMS = "log:LOW:HIGH, linear:LOW:HIGH, int:LOW:HIGH, choice:A,B,C or off"
@@ -33,12 +34,11 @@ _OF_MODELS = {
 
 def default(config: Config) -> Space:
     space = {"lr": "log:3e-5:1e-2"}
-    if "gamma" not in config.model_fields_set and config.algo not in ("bc", "dt"):
+    # For a policy gradient, it would turn `adaptive_horizon` off.
+    if "gamma" not in config.model_fields_set and isinstance(config, ReplaySettings):
         space["gamma"] = "choice:0.9,0.97,0.99,0.997"  # One that is given is the user's objective.
     of_model = {} if config.algo == "dt" else _OF_MODELS.get(config.model.name, {})
     space |= _OF_ALGORITHMS.get(config.algo, {}) | of_model
-    if config.is_policy_gradient:
-        space.pop("gamma", None)  # It would turn `adaptive_horizon` off.
     return space
 
 

@@ -197,8 +197,8 @@ class BaseLearner(Generic[C]):
         is_seeded = tf.cast(model.is_seeded(), tf.float32)
         if (scale := model.valuer.return_scale) and self.config.is_policy_gradient:
             scale.follow(fragment, weights)
-        elif scale:  # Replay holds old rewards too.
-            scale.observe(fragment.learned_reward[1:], fragment.terminated[1:], weights)
+        elif scale:
+            scale.keep(fragment, weights)
         model.observe_inputs(obs, fragment.reward[:-1], weights * (1 - is_seeded))
         yield self.with_scale(settings)
         model.observe_inputs(obs, fragment.reward[:-1], weights * is_seeded)

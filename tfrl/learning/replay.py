@@ -65,14 +65,14 @@ class ReplayLearner(BaseLearner[R]):
             batch = self.prepare(drawn.columns(which, tf.gather), settings)
             weights = tf.gather(importance, which) + tf.zeros_like(batch.mask)
             metrics, terms = self.step(batch.with_targets(importance=weights))
-            q = terms["q"] / batch.settings["reward_scale"]
+            q = (terms["q"] - settings["level"]) / settings["reward_scale"]
             explained = explained_variance(q, batch.targets["q"], batch.mask)
             return metrics | {"explained_variance": explained}, terms["td_error"]
 
         return repeat(body, drawn.width // size)
 
     def unit(self, gamma: Any, is_main: bool = True) -> Scalars:
-        return {"reward_scale": self.q.reward_scale(gamma)}
+        return unit(self.q, gamma)
 
     def prepare(self, fragment: Fragment, settings: Scalars) -> Batch:
         """The part of some windows that is learned from, with its target `q`."""
@@ -80,20 +80,24 @@ class ReplayLearner(BaseLearner[R]):
 
     def observe(self, fragment: Fragment, timesteps: int) -> None:
         """Takes statistics from fresh data: replay's are skewed by the priorities."""
-        self._compiled_merge(fragment, self.settings(timesteps))
+        has_learned = {"has_learned": np.float32(self.state["updates"] > 0)}
+        self._compiled_merge(fragment, {**self.settings(timesteps), **has_learned})
 
     def merge(self, fragment: Fragment, settings: Scalars) -> None:
-        """The reward scale is the unit of Q. As it moves, both last layers are changed to match,
-        so that no value does (van Hasselt et al. 2016)."""
+        """As Q's unit moves, both last layers are changed to match, so that no value does (van
+        Hasselt et al. 2016)."""
         scale, gamma = self.q.return_scale, self.config.gamma
-        before, was_known = (scale.scale(gamma), scale.is_known()) if scale else (None, None)
+        old, was_known = self.unit(gamma), scale.is_known() if scale else None
         with self.normalizing(fragment, settings):
             pass
         if scale:
-            paid = fragment.learned_reward[1:] * real_steps(fragment) * tf.sign(settings["lr"])
-            scale.cover(paid, gamma)
+            paid = fragment.learned_reward[1:] - scale.offset
+            scale.cover(paid * real_steps(fragment) * tf.sign(settings["lr"]), gamma)
+            new = self.unit(gamma)
+            factor = tf.where(was_known, old["reward_scale"] / new["reward_scale"], 1.0)
+            shift = settings["has_learned"] * (old["level"] - new["level"]) / new["reward_scale"]
             for network in self.q, self.target:
-                network.head.scale_outputs(tf.where(was_known, before / scale.scale(gamma), 1.0))
+                network.head.scale_outputs(factor, shift)
 
     def average_targets(self, tau: float) -> None:
         """Moves their trained weights a share `tau` of the way to the online ones."""
@@ -105,6 +109,13 @@ class ReplayLearner(BaseLearner[R]):
         for slow, fast in self._pairs:
             if not (only_statistics and fast.trainable):
                 slow.assign(fast)
+
+
+def unit(q: Network, gamma: float) -> Scalars:
+    """Q is learned without the rewards' offset, which would drown the actions' differences."""
+    offset = tf.identity(q.return_scale.offset.value) if q.return_scale else 0.0
+    found = {"mean_reward": offset, "level": offset / max(1 - gamma, 1e-3), "termination_rate": 0.0}
+    return found | {"gamma": gamma, "reward_scale": q.reward_scale(gamma)}
 
 
 def burned_in(network: Network | Ensemble, windows: Fragment, burn_in: int) -> Fragment:

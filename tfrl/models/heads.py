@@ -177,9 +177,7 @@ class ValueHead(keras.layers.Layer):
             tf.where(keeps, tf.cast(x / new_std, tf.float32), 0.0)
             for x in (old_std, old_mean - new_mean)
         )
-        kernel, bias = self.value.kernels[-1], self.value.biases[-1]
-        kernel.assign(kernel * ratio)
-        bias.assign(bias * ratio + shift)
+        self.value.scale_outputs(ratio, shift)
         self.count.assign_add(tf.cast(is_wanted, tf.float32))
         self.mean.assign(tf.cast(new_mean, tf.float32))
         self.std.assign(tf.cast(new_std, tf.float32))
@@ -212,6 +210,7 @@ class QHead(Head):
         policy = EpsilonGreedy(q, legal, self.epsilon)
         return Outputs(policy, policy.value(policy.mode()))
 
-    def scale_outputs(self, factor: tf.Tensor) -> None:
-        for part in filter(None, [self.action, self.value]):
-            part.scale_outputs(factor)
+    def scale_outputs(self, factor: tf.Tensor, shift: tf.Tensor) -> None:
+        self.action.scale_outputs(factor, 0.0 if self.value else shift / self.actions.groups)
+        if self.value:
+            self.value.scale_outputs(factor, shift)

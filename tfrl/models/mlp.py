@@ -48,6 +48,6 @@ class MLP(keras.layers.Layer):
             x = self.activation(x) if i < len(self.widths) else x
         return x
 
-    def scale_outputs(self, factor: tf.Tensor) -> None:
-        for weight in self.kernels[-1], self.biases[-1]:
-            weight.assign(weight * factor)
+    def scale_outputs(self, factor: tf.Tensor, shift: tf.Tensor | float = 0.0) -> None:
+        self.kernels[-1].assign(self.kernels[-1] * factor)
+        self.biases[-1].assign(self.biases[-1] * factor + shift)

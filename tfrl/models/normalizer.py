@@ -117,9 +117,10 @@ class ReturnScale(Moments):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__([2], **kwargs)
-        self.cuts = self.add_weight(
-            (), "zeros", trainable=False, name="cuts"
-        )  # Truncations a step.
+        # Truncations a step, and what every step has paid at the least, or cost if it is negative.
+        self.cuts, self.offset = (
+            self.add_weight((), "zeros", trainable=False, name=name) for name in ("cuts", "offset")
+        )
 
     def observe(self, rewards: tf.Tensor, terminated: tf.Tensor, weights: tf.Tensor) -> None:
         self.update(tf.stack([rewards, tf.cast(terminated, tf.float32)], -1), weights)
@@ -132,6 +133,17 @@ class ReturnScale(Moments):
         self.cuts.assign_add(tf.math.divide_no_nan(tf.reduce_sum(weights * cuts), self.count.value))
         slower = tf.maximum(before + (self.count - before) / 4, _LEAST_WINDOW)
         self.count.assign(tf.minimum(self.count.value, slower))
+
+    def keep(self, rows: Fragment, weights: tf.Tensor) -> None:
+        """Observes steps that stay in replay. After a termination, every step pays 0."""
+        rewards, terminated = rows.learned_reward[1:], rows.terminated[1:]
+        paid = tf.concat(
+            [tf.reshape(tf.where(terminated, 0.0, rewards), [-1]), [self.offset.value]], 0
+        )
+        is_seen = tf.concat([tf.reshape(weights, [-1]), [self.count.value]], 0) > 0
+        low, high = (x * tf.reduce_min(tf.where(is_seen, x * paid, np.inf)) for x in (1.0, -1.0))
+        self.offset.assign(tf.where(low <= high, tf.clip_by_value(0.0, low, high), 0.0))
+        self.observe(rewards, terminated, weights)
 
     def centred(self, discount: Any) -> dict[str, tf.Tensor]:
         """The mean of such returns, which is their `level`, and their deviation.
@@ -158,14 +170,16 @@ class ReturnScale(Moments):
         self.std.assign(tf.maximum(self.std, tf.stack([least, 0.0])))
 
     def is_known(self) -> tf.Tensor:
-        """Whether any reward has been seen."""
-        return (self.count.value > 0) & (tf.abs(self.mean[0]) + self.std[0] > 1e-30)
+        """Whether any reward but the offset has been seen, apart from rounding."""
+        seen = tf.abs(self.mean[0] - self.offset) + self.std[0]
+        return (self.count.value > 0) & (seen > 1e-30 + 1e-6 * tf.abs(self.offset))
 
     def scale(self, gamma: float) -> tf.Tensor:
         mean, std = tf.cast(self.mean.value, tf.float64), tf.cast(self.std.value, tf.float64)
-        drift, spread = mean[0] / self._decay(gamma), tf.square(std[0]) / self._decay(gamma * gamma)
+        drift = (mean[0] - tf.cast(self.offset.value, tf.float64)) / self._decay(gamma)
+        spread = tf.square(std[0]) / self._decay(gamma * gamma)
         size = tf.cast(tf.minimum(tf.sqrt(drift * drift + spread), 1e38), tf.float32)
-        return tf.where((size > 1e-30) & (self.count.value > 0), size, 1.0)
+        return tf.where(self.is_known(), size, 1.0)
 
     def _decay(self, discount: float) -> tf.Tensor:
         survives = 1 - tf.cast(self.mean[1], tf.float64)

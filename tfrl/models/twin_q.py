@@ -54,9 +54,9 @@ class TwinQ(keras.layers.Layer):
             values.append(tf.reduce_sum(tf.reshape(x, [*inputs.shape[:-1], -1]) * shares, -1))
         return values
 
-    def scale_outputs(self, factor: tf.Tensor) -> None:
+    def scale_outputs(self, factor: tf.Tensor, shift: tf.Tensor) -> None:
         for twin in self.twins:
-            twin.scale_outputs(factor)
+            twin.scale_outputs(factor, shift / max(self.actions.groups, 1))
 
 
 def _layer_norm(x: tf.Tensor) -> tf.Tensor:

@@ -98,12 +98,12 @@ def _unseen(name: str, variable: Any) -> np.ndarray | None:
     """A statistic that 0.2.0 did not keep, as it is before any data. None for other weights."""
     if name.endswith("range/seen"):  # Its low end is above its high end, so it holds nothing back.
         return np.stack([np.ones(variable.shape[1:], "f4"), np.zeros(variable.shape[1:], "f4")])
-    return np.zeros((), "f4") if name.endswith("return_scale/cuts") else None
+    return np.zeros((), "f4") if name.endswith(("_scale/cuts", "_scale/offset")) else None
 
 
 def with_statistics(weights: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Weights from 0.2.0 and before lack the ranges of their inputs and the rate of truncations,
-    and a critic's lack the moments of its rewards."""
+    """Weights from 0.2.0 and before lack the ranges of their inputs, the rate of truncations and the
+    rewards' offset, and a critic's lack the moments of its rewards."""
     found = {name: _unseen(name, x) for name, x in variables.items()}
     for match in filter(None, map(_MOMENTS.fullmatch, variables)):
         if f"{match[1]}head/std" in weights:
