@@ -12,11 +12,12 @@ def box(*shape, low=-np.inf, high=np.inf):
 
 class Patience(gymnasium.Env):
     """The first action takes `now` at once, or `later` at step `delay`. A signal says which action
-    waits. The observation then shows the time, and the choice unless it `is_hidden`."""
+    waits. The observation then shows the time, and the choice unless it `is_hidden`. The last
+    step terminates, unless it `is_cut` as by a time limit."""
 
-    def __init__(self, delay=200, length=200, now=1.0, later=1.5, is_hidden=False):
+    def __init__(self, delay=200, length=200, now=1.0, later=1.5, is_hidden=False, is_cut=False):
         self.delay, self.length, self.now, self.later = delay, length, now, later
-        self.is_hidden = is_hidden
+        self.is_hidden, self.is_cut = is_hidden, is_cut
         self.observation_space, self.action_space = box(3), spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
@@ -30,13 +31,8 @@ class Patience(gymnasium.Env):
             self.waits = action == self.patient
         reward = self.later * (self.t == self.delay) if self.waits else self.now * (self.t == 1)
         choice = 0 if self.is_hidden else 2 * self.waits - 1
-        return (
-            np.float32([0, choice, self.t / self.length]),
-            reward,
-            self.t == self.length,
-            False,
-            {},
-        )
+        obs, is_over = np.float32([0, choice, self.t / self.length]), self.t == self.length
+        return obs, reward, is_over and not self.is_cut, is_over and self.is_cut, {}
 
 
 class Cue(gymnasium.Env):

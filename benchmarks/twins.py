@@ -63,6 +63,7 @@ family(
     "patience",
     Twin(Patience, 1.25, 1.5, 300_000, arguments={"delay": 2}),
     late={"delay": 200},
+    cut={"delay": 200, "is_cut": True},
     memory={"delay": 200, "model": "gru"},
     hidden={"delay": 200, "model": "lru", "is_hidden": True},
     slight={"delay": 100, "length": 100, "later": 1.1, "chance": 1.05, "best": 1.1},

@@ -80,7 +80,8 @@ def test_only_a_shared_value_trains_the_policys_layers(separate, moves):
         def loss(self, outputs, batch):
             return {"loss": super().loss(outputs, batch)["vf_loss"]}
 
-    with tiny("a2c", "gru", learner=ValueOnly, separate_critic=separate).build() as algo:
+    config = tiny("a2c", "gru", learner=ValueOnly, separate_critic=separate, reward_loss_coeff=0)
+    with config.build() as algo:
         shake(algo)
         before = algo.get_weights()
         algo.train()

@@ -12,7 +12,7 @@ from tests.sampling import sampled
 from tfrl.learning import batch
 from tfrl.ops.distributions import Categorical, Gaussian
 from tfrl.specs.fragment import join
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, migrations
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
 
 
@@ -24,12 +24,12 @@ def prepared(algo, fragment, lam):
 
 @pytest.mark.parametrize("separate", [False, True])
 def test_a_target_and_its_level_add_up_to_the_return(separate):
-    env = {"length": 4, "reward": 3.0}
+    env = {"length": 4, "reward": 3.0, "truncate": False}
     config = tiny("a2c", env=Toy, env_config=env, gamma=0.5, separate_critic=separate)
     with config.build() as algo:
         found, _ = prepared(algo, sampled(algo, 4), lam=1)
     settings = found.settings
-    assert settings["level"] == pytest.approx(3 / (1 - 0.5 * 0.75))
+    assert float(settings["level"]) == pytest.approx(3 / (1 - 0.5 * 0.75))
     returns = found.targets["value"][:4, 0] * settings["reward_scale"] + settings["level"]
     np.testing.assert_allclose(returns, [5.625, 5.25, 4.5, 3], rtol=1e-5)
 
@@ -80,9 +80,9 @@ def test_a_noisy_value_of_late_rewards_adds_no_more_spread_than_the_near_advanta
 
 @pytest.mark.parametrize(
     ("truncate", "given", "gamma"),
-    [(False, {}, 0.9999), (True, {}, 0.75), (True, {"gamma": 0.9}, 0.9)],
+    [(False, {}, 0.9999), (True, {}, 1 - 1 / 16), (True, {"gamma": 0.9}, 0.9)],
 )
-def test_the_horizon_is_as_long_as_the_time_limit_unless_it_is_given(truncate, given, gamma):
+def test_the_horizon_follows_the_time_limit_unless_it_is_given(truncate, given, gamma):
     with tiny(env=Toy, env_config={"length": 4, "truncate": truncate}, **given).build() as algo:
         found, _ = prepared(algo, sampled(algo, 4), lam=0.9)
     assert float(found.settings["gamma"]) == pytest.approx(gamma, rel=2e-4)
@@ -113,7 +113,7 @@ def test_a_twin_is_learned_on_the_defaults_and_not_by_its_control(name, steps, c
     assert reached and not twins.train(twin._replace(steps=reached), seed=0, **control)["steps"]
 
 
-def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):
+def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path, caplog):
     with tiny(model="gru", compile=False).build() as algo:
         assert "learner/horizon/late" in algo.train()
         path, before = algo.save(tmp_path / "saved"), algo.get_weights()
@@ -121,6 +121,16 @@ def test_a_gamma_that_is_given_on_resume_becomes_the_objective(tmp_path):
         assert same_weights(algo.get_weights(), before)
         assert (algo.config.gamma, algo.config.adaptive_horizon) == (0.9, False)
         assert "learner/horizon/late" not in algo.train()
+    with tfrl.restore(path, adaptive_horizon=False):
+        assert "the run keeps gamma=0.9999" in caplog.text
+
+
+def test_a_run_of_an_earlier_release_keeps_its_losses_and_its_critic():
+    old = {"format_version": 1, "metrics_window": 100, "algo": "ppo"}
+    plain, adaptive = (migrations.config(old | {"adaptive_horizon": x}) for x in (False, True))
+    assert (plain["barrier_coeff"], plain["reward_loss_coeff"]) == (0, 0)
+    assert adaptive["barrier_coeff"][-1] == [1_600_000, 0.0005] and adaptive["reward_loss_coeff"]
+    assert plain["critic_activation"] is None
 
 
 @pytest.mark.slow

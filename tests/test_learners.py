@@ -42,7 +42,9 @@ def test_every_algorithm_and_every_core_trains_every_weight_under_xla(name, mode
             result = algo.train()
         after = algo.get_weights()
         assert finite(algo) and result["learner/skipped_gradients"] == 0
-    assert [name for name in before if np.array_equal(before[name], after[name])] == []
+    same = [name for name in before if np.array_equal(before[name], after[name])]
+    # These two stay at zero where every episode terminates.
+    assert [name.rpartition("return_scale/")[2] for name in same] == ["cuts", "offset"]
 
 
 @pytest.mark.thorough_except("ppo", "dqn")
@@ -123,6 +125,7 @@ def test_ppos_loss_by_hand():
 @pytest.mark.slow
 def test_the_kl_penalty_adapts_and_clipping_bounds_the_step():
     with tiny(kl_coeff=0.2, kl_target=1e-9, lr=0.01).build() as algo:
+        shake(algo)
         assert [algo.train()["learner/kl_coeff"] for _ in range(3)] == [0.2, 0.4, 0.8]
         optimizer = algo.learner.optimizers["actor"]
         optimizer.variables["momentum"].assign(0 * optimizer.variables["momentum"])

@@ -52,4 +52,5 @@ def test_a_frozen_actor_stays_as_it_is_while_its_critic_learns():
             algo.train()
         moved = {k for k, x in algo.get_weights().items() if not np.array_equal(x, before[k])}
         assert "optimizer/count" not in algo.learner.variables
-    assert moved == {name for name in before if name.startswith("critic/")}
+    critic = {name for name in before if name.startswith("critic/")}
+    assert moved == critic - {"critic/return_scale/offset"}  # Only replay learns without one.

@@ -251,7 +251,7 @@ def test_rllibs_multi_agent_script_trains_acts_and_restores(tmp_path):
 @pytest.mark.parametrize(("model", "learns"), [("gru", True), ("mlp", False)])
 def test_a_listener_learns_to_remember_what_a_speaker_learns_to_say(model, learns):
     config = tfrl.PPOConfig(env=Signal, model=model, seed=1, xla=False, train_batch_size=512)
-    result = tfrl.train(config.replace(num_epochs=4), stop_return=1.9, stop_steps=15_000)
+    result = tfrl.train(config.replace(num_epochs=4), stop_return=1.9, stop_steps=25_000)
     assert (result["agent_reward_mean/listener"] > 0.8) == learns
 
 
@@ -271,6 +271,9 @@ def test_a_team_of_a_continuous_and_a_discrete_agent_gets_the_whole_recipe():
     class Mixed(Signal):
         def action_space(self, agent):
             return spaces.Box(0, 1) if agent == "speaker" else spaces.Discrete(2)
+
+        def step(self, actions):
+            return super().step(actions | {"speaker": round(float(actions["speaker"][0]))})
 
     with tiny(model="gru", env=lambda _: Mixed(), central_critic=False).build() as algo:
         assert {

@@ -16,7 +16,8 @@ from tfrl.specs.fragment import Fragment
 
 
 class IMPALALearner(ActorCritic[IMPALASettings]):
-    """V-trace runs inside the loss, on all T + 1 rows, so every pass has current targets."""
+    """V-trace runs inside the loss, on all T + 1 rows, so it follows the policy in every pass.
+    The adaptive horizon's corrections and value targets are worked out once for a batch."""
 
     def update(self, fragment: Fragment, timesteps: int) -> Update:
         config, settings = self.config, self.settings(timesteps)

@@ -17,6 +17,8 @@ from tfrl.ops.compiling import Tensors, repeat
 from tfrl.specs.fragment import Fragment
 
 _NOISE_GAIN = 3  # Lets the noise narrow as fast as the clipping allows.
+_NOISE_WARMUP = 100_000  # Steps. Held noise and an untrained value would both narrow it too soon.
+_MOST_GAIN = 30  # Over the adapted rate, or the noise alone could use up the whole divergence.
 
 
 class PPOLearner(ActorCritic[PPOSettings]):
@@ -52,7 +54,8 @@ class PPOLearner(ActorCritic[PPOSettings]):
             adapted["lr"] = scheduled["lr"] * state["lr_factor"]
             adapted |= {"critic_lr": scheduled["lr"]} if config.has_critic else {}
             if self.network.actions.continuous_size:  # Narrow noise calls for a slow mean alone.
-                adapted["noise_lr"] = _NOISE_GAIN * scheduled["lr"]
+                gain = min(_NOISE_GAIN, _MOST_GAIN * state["lr_factor"])
+                adapted["noise_lr"] = gain * min(timesteps / _NOISE_WARMUP, 1) * scheduled["lr"]
         return {**scheduled, **{name: np.float32(x) for name, x in adapted.items()}}
 
     def learn(self, fragment: Fragment, order: tf.Tensor, settings: Scalars) -> Tensors:

@@ -217,8 +217,8 @@ class Config(Settings):
         return ()
 
     @property
-    def least_critic_width(self) -> int:
-        return 1
+    def critic_model(self) -> ModelConfig:
+        return self.model
 
     @property
     def sequence_length(self) -> int:

@@ -41,6 +41,9 @@ def resumed(config: Config, stored: Mapping[str, Any]) -> Config:
         message = "With a new `gamma`, the run goes on without `adaptive_horizon`."
         logging.getLogger("tfrl").warning(message)
         config = config.replace(adaptive_horizon=False)
+    elif stored.get("adaptive_horizon") and not is_adaptive and "gamma" not in changed:
+        message = "Without `adaptive_horizon`, the run keeps gamma=%s. The usual value is 0.99."
+        logging.getLogger("tfrl").warning(message, now["gamma"])
     return config
 
 
@@ -60,7 +63,8 @@ def started_from(config: Config, stored: Mapping[str, Any], is_team: bool) -> Co
     config = config.replace(**{key: values[key] for key in values.keys() & fields - given})
 
     keys = {"ignore_keys", "wrappers"}
-    keys |= {"critic_keys", "critic_width", "critic_hidden"} if config.has_critic else set()
+    if config.has_critic:
+        keys |= {"critic_keys", "critic_width", "critic_activation", "critic_hidden"}
     keys |= {"policies", "agent_ids", "central_critic"} if is_team else set()
     layers = stored["model"].keys() - {"encoder", "encoder_kwargs", "kwargs"}
     return _keeping(config, stored, keys, layers)

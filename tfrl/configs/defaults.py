@@ -148,12 +148,15 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
         config.critic_keys or (is_cheap and (task.continuous or not model.has_memory))
     )
     if config.separate_critic if "separate_critic" in config.model_fields_set else is_separate:
+        if not model.is_custom and not _is_given(config, "model.activation"):
+            values["critic_activation"] = "relu"
         return values | {"separate_critic": True, "critic_width": min(2 * width, 256)}
     return values | {"separate_critic": False}
 
 
 def _objective(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     values: dict[str, Any] = {"entropy_coeff": _fading(0.01, 1_000_000)}
+    values["barrier_coeff"] = _fading(0.003, 1_000_000)  # It sets how often a trained policy slips.
     if config.model.has_memory:
         values["reward_loss_coeff"] = 1.0
     is_fixed = any(_is_given(config, key) for key in ("gamma", "adaptive_horizon"))

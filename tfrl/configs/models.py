@@ -15,6 +15,8 @@ from tfrl.specs.spaces import Layout
 
 Layers = Annotated[tuple[Width, ...], pydantic.Field(max_length=256)]
 
+Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "linear"]
+
 
 class Size(NamedTuple):
     """Lower bounds on counts of float32 numbers, known before anything is built."""
@@ -40,7 +42,7 @@ class ModelConfig(Settings):
     head_hidden: Layers = ()
     """The widths of the dense layers after the memory. The policy and the value function each have
     their own."""
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu", "linear"] = "tanh"
+    activation: Activation = "tanh"
     """The activation function of `hidden` and `head_hidden`."""
     image_encoder: Literal["auto", "grid", "nature", "impala", "halving"] = "auto"
     """The network for each image in the observation: `grid`, `nature`, `impala` or `halving`.

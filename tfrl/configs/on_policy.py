@@ -1,12 +1,13 @@
 """Settings of the policy-gradient algorithms."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
 from tfrl.base.errors import ConfigError
 from tfrl.configs.base import Count, Fraction, Int, Positive, Schedule, Weight, Width
 from tfrl.configs.common import Keys, OnlineConfig, Steps, Workers
+from tfrl.configs.models import Activation, ModelConfig
 from tfrl.specs.task import MASK_KEY
 
 Epochs = Annotated[Int, pydantic.Field(ge=1, le=10_000)]
@@ -21,7 +22,7 @@ class PolicyGradientSettings(OnlineConfig):
     """The weight of the entropy bonus, or a schedule. By default, it depends on the task."""
     barrier_coeff: Schedule = 0.003
     """The weight of a penalty that keeps every choice's probability above zero, and continuous
-    actions from running far past their bounds. It may be a schedule."""
+    actions from running far past their bounds. By default, it is a schedule that falls slowly."""
     vf_loss_coeff: Weight = 1.0
     """The weight of the value loss."""
     stagger_envs: bool = True
@@ -33,6 +34,9 @@ class PolicyGradientSettings(OnlineConfig):
     instead if there are images, or a memory with discrete actions."""
     critic_width: Width | None = None
     """The minimum width of a separate critic's dense layers."""
+    critic_activation: Activation | None = None
+    """The activation function of those layers. The default is `relu`, unless you set
+    `model.activation`, which null also stands for."""
     critic_keys: Keys = ()
     """Keys of a Dict observation that only the critic sees. The policy and its exports do not need
     them."""
@@ -41,7 +45,8 @@ class PolicyGradientSettings(OnlineConfig):
     pays the same, in environments that have not yet terminated."""
     adaptive_horizon: bool = False
     """Also learns a value with a discount of 0.99, and leans on it as far as later rewards are
-    noisy. It is on by default, unless you set `gamma` or there are images."""
+    noisy. It is on by default, unless there are images, you set `gamma`, or `normalize_rewards` is
+    off. A time limit then lowers the discount, and `learner/gamma` is the one in use."""
     reward_loss_coeff: Weight = 0.0
     """The weight of a loss that predicts the next reward. With a memory, the default is 1."""
 
@@ -56,8 +61,9 @@ class PolicyGradientSettings(OnlineConfig):
         return self
 
     def notices(self) -> list[str]:
-        unused = self.critic_width and not self.separate_critic
-        return super().notices() + ["`critic_width` applies to a `separate_critic`."] * bool(unused)
+        given = {"critic_width": self.critic_width, "critic_activation": self.critic_activation}
+        unused = [key for key, value in given.items() if value and not self.separate_critic]
+        return super().notices() + [f"`{key}` applies to a `separate_critic`." for key in unused]
 
     @property
     def has_critic(self) -> bool:
@@ -68,8 +74,12 @@ class PolicyGradientSettings(OnlineConfig):
         return self.critic_keys
 
     @property
-    def least_critic_width(self) -> int:
-        return self.critic_width or 1
+    def critic_model(self) -> ModelConfig:
+        model, least = self.model, self.critic_width or 1
+        own: dict[str, Any] = {"head_hidden": [max(x, least) for x in model.head_hidden]}
+        if not model.is_custom:
+            own["hidden"] = [max(x, least) for x in model.hidden]
+        return model.replace(**own, activation=self.critic_activation or model.activation)
 
     def schedules(self) -> dict[str, Schedule]:
         barrier = {"barrier_coeff": self.barrier_coeff} if self.barrier_coeff else {}
@@ -117,7 +127,8 @@ class A2CSettings(SyncSettings):
 
     lr: Schedule = 3e-3
     lambda_: Fraction = 0.9
-    """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
+    """GAE's lambda. A lower value reduces variance, and relies more on the value function.
+    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
 
 
 class A3CSettings(PolicyGradientSettings):
@@ -128,7 +139,8 @@ class A3CSettings(PolicyGradientSettings):
 
     num_workers: Workers = 2
     lambda_: Fraction = 0.9
-    """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
+    """GAE's lambda. A lower value reduces variance, and relies more on the value function.
+    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
     grads_per_step: Count = 8
     """The number of gradients that are applied in each iteration."""
 
@@ -151,7 +163,8 @@ class PPOSettings(SyncSettings):
 
     lr: Schedule = 1e-3
     lambda_: Fraction = 0.9
-    """GAE's lambda. A lower value reduces variance, and relies more on the value function."""
+    """GAE's lambda. A lower value reduces variance, and relies more on the value function.
+    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
     minibatch_size: Count | None = None
     """Time steps in each gradient step. The default is a quarter of the batch, or an eighth if the
     critic is separate and the batch has 2,048 steps or more. With a memory, PPO may choose 512."""
@@ -206,7 +219,8 @@ class IMPALASettings(PolicyGradientSettings):
 
     num_workers: Workers = 2
     lambda_: Fraction = 0.9
-    """V-trace's lambda. A lower value reduces variance, and relies more on the value function."""
+    """V-trace's lambda. A lower value reduces variance, and relies more on the value function.
+    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
     minibatch_size: Count | None = None
     """Time steps in each gradient step, as a multiple of `rollout_fragment_length`. The default is
     the whole batch."""

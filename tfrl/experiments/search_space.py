@@ -8,7 +8,6 @@ from typing import Any
 from tfrl.base.errors import ConfigError
 from tfrl.configs import plain, text
 from tfrl.configs.common import Config
-from tfrl.configs.off_policy import ReplaySettings
 
 Space = dict[str, str]  # A dotted key, and its range as `--search` writes it.
 _FORMS = "log:LOW:HIGH, linear:LOW:HIGH, int:LOW:HIGH, choice:A,B,C or off"
@@ -35,7 +34,8 @@ _OF_MODELS = {
 def default(config: Config) -> Space:
     space = {"lr": "log:3e-5:1e-2"}
     # For a policy gradient, it would turn `adaptive_horizon` off.
-    if "gamma" not in config.model_fields_set and isinstance(config, ReplaySettings):
+    is_fixed = not config.is_policy_gradient and config.algo not in ("bc", "dt")
+    if is_fixed and "gamma" not in config.model_fields_set:
         space["gamma"] = "choice:0.9,0.97,0.99,0.997"  # One that is given is the user's objective.
     of_model = {} if config.algo == "dt" else _OF_MODELS.get(config.model.name, {})
     space |= _OF_ALGORITHMS.get(config.algo, {}) | of_model

@@ -58,6 +58,7 @@ class ActorCritic(BaseLearner[P]):
             own = self.unit(tf.minimum(settings["gamma"], _NEAR), is_main=False)
             near, targets["near"] = by(outputs.near, own, lam)
             near *= own["reward_scale"] / scale
+            metrics["gamma"] = tf.convert_to_tensor(settings["gamma"])
             # Late rewards count in full, unless their noise would drown what near ones teach.
             room = losses.moments(near, mask, 0.0)[1]
             metrics["horizon/late"] = share = tf.where(room < noise, room / noise, 1.0)

@@ -99,14 +99,13 @@ class BaseLearner(Generic[C]):
 
     @staticmethod
     def make_critic(config: C, task: Task) -> Network:
-        """The actor's model again, with wider dense layers, and reading the critic's keys too."""
-        model, least = config.model, config.least_critic_width
-        hidden, head = ([max(x, least) for x in xs] for xs in (model.hidden, model.head_hidden))
+        """The actor's model again, with its own dense layers, and reading the critic's keys too."""
+        model = config.critic_model
         with seeded((config.seed or 0) + 2**63):
             return Network(
                 task.full,
-                model if model.is_custom else model.replace(hidden=hidden),
-                ValueHead(head, model.activation, config.has_near_value),
+                model,
+                ValueHead(model.head_hidden, model.activation, config.has_near_value),
                 normalize_observations=config.normalize_observations,
                 normalize_rewards=config.normalize_rewards,
             )
@@ -222,7 +221,8 @@ class BaseLearner(Generic[C]):
         if not scale:
             return {"gamma": gamma, **_AS_IT_IS}
         if is_main and self.config.has_near_value:
-            gamma *= 1 - scale.cuts.value  # Or a reward could be put off past the time limit.
+            # Or a reward could be put off past the time limit. One at the limit keeps 78%.
+            gamma *= 1 - scale.cuts.value / 4
         has_own = is_main and isinstance(valuer.head, ValueHead)
         own = {"reward_scale": valuer.reward_scale(gamma)} if has_own else {}
         return {"gamma": gamma, **scale.centred(gamma), **own}

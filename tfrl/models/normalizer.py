@@ -130,7 +130,9 @@ class ReturnScale(Moments):
         before, terminated = tf.identity(self.count.value), rows.terminated[1:]
         self.observe(rows.learned_reward[1:], terminated, weights)
         cuts = tf.cast(rows.is_last[1:] & ~terminated, tf.float32) - self.cuts
-        self.cuts.assign_add(tf.math.divide_no_nan(tf.reduce_sum(weights * cuts), self.count.value))
+        # The count may have come with another run's weights, which knew of no time limit.
+        steps = tf.minimum(self.count.value, 2 * _LEAST_WINDOW + tf.reduce_sum(weights))
+        self.cuts.assign_add(tf.math.divide_no_nan(tf.reduce_sum(weights * cuts), steps))
         slower = tf.maximum(before + (self.count - before) / 4, _LEAST_WINDOW)
         self.count.assign(tf.minimum(self.count.value, slower))
 

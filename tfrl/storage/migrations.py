@@ -16,8 +16,10 @@ from tfrl.configs.base import RETIRED
 # 0.1.0 quoted the texts `no`, `No` and `NO`, but not `nO`.
 _MIXED_CASE = r"(?![a-z]+$|[A-Z]+$|[A-Z][a-z]+$)[A-Za-z]+"
 # Settings that describe weights and are newer than some of them, with what those weights are.
-_ABSENT = {"separate_critic": False, "critic_width": None, "adaptive_horizon": False}
+_ABSENT: dict[str, Any] = {"separate_critic": False, "adaptive_horizon": False}
+_ABSENT |= {"critic_width": None, "critic_activation": None}
 _ABSENT_IN_MEMORY = {"shortcut": False, "use_episode_step": False}
+_BARRIER = [[0, 0.003], [1_500_000, 0.003], [1_600_000, 0.0005]]
 _JOINED = "tfrl.compat.rllib.learners:Joined"  # These only did what every learner now does.
 _CURSORS = re.compile(r"plan/\d+/(written|pending)")
 _MOMENTS = re.compile(r"(.*critic/)return_scale/(count|mean|std)")
@@ -42,8 +44,9 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = without_retired(stored) | {"format_version": text.FORMAT_VERSION}
     if cls := plain.CONFIGS.get(str(found.get("algo", "ppo")).lower()):
         found |= {k: x for k, x in _ABSENT.items() if k in cls.model_fields and k not in found}
-        if "reward_loss_coeff" in cls.model_fields:  # It was part of the adaptive horizon.
+        if "reward_loss_coeff" in cls.model_fields:  # These were parts of the adaptive horizon.
             found.setdefault("reward_loss_coeff", float(found["adaptive_horizon"]))
+            found.setdefault("barrier_coeff", _BARRIER if found["adaptive_horizon"] else 0.0)
     # The user may also have put a short model in the place of the stored one.
     if isinstance(model := found.get("model"), Mapping) and "encoder_kwargs" in model:
         absent = _ABSENT_IN_MEMORY if "use_prev_action" in model else {}
@@ -102,8 +105,8 @@ def _unseen(name: str, variable: Any) -> np.ndarray | None:
 
 
 def with_statistics(weights: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Weights from 0.2.0 and before lack the ranges of their inputs, the rate of truncations and the
-    rewards' offset, and a critic's lack the moments of its rewards."""
+    """Weights from 0.2.0 and before lack the ranges of their inputs, the rate of truncations and
+    the rewards' offset, and a critic's lack the moments of its rewards."""
     found = {name: _unseen(name, x) for name, x in variables.items()}
     for match in filter(None, map(_MOMENTS.fullmatch, variables)):
         if f"{match[1]}head/std" in weights:

@@ -248,6 +248,7 @@ _IMPLIED: dict[str, Any] = {
     "sample_async": False,
     "separate_critic": False,
     "critic_width": None,
+    "critic_activation": None,
     "lr_kl_target": None,
     "adaptive_horizon": False,
     "barrier_coeff": 0.0,
