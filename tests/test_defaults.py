@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import tfrl
 from tests.games import Signal
-from tests.helpers import Toy, same_weights, tiny
+from tests.helpers import Toy, same_weights, shake, tiny
 from tests.promises.stored import ROOT
 from tfrl.configs import continuing, plain
 from tfrl.configs.models import MemoryConfig
@@ -105,6 +105,7 @@ def test_the_shortcut_is_chosen_unless_the_user_gives_the_head():
 def test_the_learning_rate_follows_the_divergence_unless_it_is_given():
     def rates(**settings):
         with tiny(**settings).build() as algo:
+            shake(algo)  # Or a first batch in which nothing ends would teach nothing.
             return [algo.train()["learner/lr"] for _ in range(3)]
 
     assert chosen().lr_kl_target and chosen(lr=1e-3).lr_kl_target is None

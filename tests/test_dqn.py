@@ -227,9 +227,9 @@ def test_the_burn_in_covers_all_that_attention_reaches():
 
 @pytest.mark.thorough
 @pytest.mark.slow
-@pytest.mark.parametrize(("reward", "epsilon"), [(0.0, 1.0), (1.0, 0.02)])
-def test_epsilon_is_shown_as_it_acts_and_a_search_that_ended_stays_so(reward, epsilon, tmp_path):
-    env = {"reward": reward, "length": 10**6}
+@pytest.mark.parametrize(("paid", "epsilon"), [({"reward": 1.0}, 1.0), ({}, 0.02)])
+def test_epsilon_is_shown_as_it_acts_and_a_search_that_ended_stays_so(paid, epsilon, tmp_path):
+    env = paid | {"length": 10**6}
     with tiny("dqn", env=Toy, env_config=env).build() as algo:
         algo.stats.timesteps = 20_000
         assert algo.train()["epsilon"] == pytest.approx(epsilon)

@@ -62,7 +62,7 @@ def test_the_soft_value_of_one_state_with_masked_choices(truncate):
     obs = spaces.Dict(action_mask=spaces.MultiBinary(3))
     env = {"obs": obs, "action": spaces.Discrete(3), "length": 1, "truncate": truncate}
     fixed = {"initial_temperature": 2, "temperature_lr": 0, "gamma": 0.5, "tau": 0.2}
-    fixed["normalize_rewards"] = False
+    fixed |= {"normalize_rewards": False, "hold_noise": False}
     with tiny("sac", env=Menu, env_config=env, lr=[[0, 0.02], [3000, 1e-4]], **fixed).build() as a:
         result = train(a, 3000)
         rows = a.source.replay.sample(3, 0).windows.map_rows(lambda x: x[:1])
