@@ -53,10 +53,10 @@ for name, part in {
 TASKS = {
     "Pendulum": Task("Pendulum-v1", 200_000, -175, has_peer=True),
     "MountainCar": Task("MountainCar-v0", 10**6, -115),
-    "LunarLander": Task("LunarLander-v3", 10**6, 250, has_peer=True),
-    "BipedalWalker": Task("BipedalWalker-v3", 2 * 10**6, 270),
-    "Hopper": Task("Hopper-v5", 10**6, 2500, has_peer=True),
-    "HalfCheetah": Task("HalfCheetah-v5", 10**6, 4000, has_peer=True),
+    "LunarLander": Task("LunarLander-v3", 10**6, 260, has_peer=True),
+    "BipedalWalker": Task("BipedalWalker-v3", 2 * 10**6, 280),
+    "Hopper": Task("Hopper-v5", 10**6, 2800, has_peer=True),
+    "HalfCheetah": Task("HalfCheetah-v5", 10**6, 4500, has_peer=True),
     "Reacher": Task("Reacher-v5", 500_000, -5),
     "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 500_000, 9000),
     **{
