@@ -77,7 +77,7 @@ class Resolved:
             )
         shown = [f"{k}={json.dumps(x, separators=(',', ':'))}" for k, x in self.chosen.items()]
         listed = f"Chosen for this task (--set changes any): {', '.join(shown)}."
-        return "\n".join([*lines, *textwrap.wrap(listed if shown else "", 96)])
+        return "\n".join(lines + textwrap.wrap(listed if shown else "", 96, break_long_words=False))
 
 
 def resolve(config: Config, tasks: Task | Team, facts: Facts | None = None) -> Resolved:
