@@ -43,12 +43,8 @@ class Cue(gymnasium.Env):
     """
 
     def __init__(self, delay=60, is_continuous=False, distracts=False, is_picture=False, scale=1):
-        self.delay, self.distracts, self.is_picture, self.scale = (
-            delay,
-            distracts,
-            is_picture,
-            scale,
-        )
+        self.delay, self.distracts = delay, distracts
+        self.is_picture, self.scale = is_picture, scale
         self.observation_space = box(7, 7, 3, low=0, high=1) if is_picture else box(6)
         self.action_space = box(1, low=-1, high=1) if is_continuous else spaces.Discrete(4)
 

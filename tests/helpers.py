@@ -149,3 +149,7 @@ class Faulty(Toy):
                 time.sleep(1000)
             raise RuntimeError("the simulator broke")
         return super().step(action)
+
+
+# A learner's settings for rewards that are neither scaled nor centred.
+PLAIN_UNIT = {"reward_scale": 1.0, "level": 0.0, "mean_reward": 0.0, "termination_rate": 0.0}

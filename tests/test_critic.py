@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfrl
-from tests.helpers import Toy, same_weights, shake, tiny
+from tests.helpers import PLAIN_UNIT, Toy, same_weights, shake, tiny
 from tests.sampling import sampled
 from tfrl.algos.a2c import A2CLearner
 from tfrl.learning.batch import Batch, successors, unroll
@@ -162,13 +162,7 @@ def test_impalas_baseline_leaves_the_expected_gradient_at_zero(clip, is_biased):
     with tiny("impala", clip_pg_rho=clip, gamma=0.9).build() as algo:
         rows = Fragment.zeros(algo.network.task, 2, 4, 1)
         rows.action[0, 3], rows.log_prob[0] = 1, np.log([0.75, 0.75, 0.75, 0.25])
-        settings = {
-            "centre": 1.0,
-            "spread": 1.0,
-            "reward_scale": 1.0,
-            "entropy_coeff": 0.0,
-            "gamma": 0.9,
-        }
+        settings = PLAIN_UNIT | {"centre": 1.0, "spread": 1.0, "entropy_coeff": 0.0, "gamma": 0.9}
         logits = tf.Variable([0.0, 0.0])
         with tf.GradientTape() as tape:
             outputs = Outputs(Categorical(tf.zeros([2, 4, 1, 2]) + logits), tf.zeros([2, 4]))

@@ -8,7 +8,17 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfrl
-from tests.helpers import SMALL, Toy, Traced, python, same_weights, shake, tiny, train_until_update
+from tests.helpers import (
+    PLAIN_UNIT,
+    SMALL,
+    Toy,
+    Traced,
+    python,
+    same_weights,
+    shake,
+    tiny,
+    train_until_update,
+)
 from tests.sampling import sampled
 from tfrl.algos.ppo import PPOLearner
 from tfrl.configs.common import OnlineConfig
@@ -114,7 +124,7 @@ def test_ppos_loss_by_hand():
         rows = Fragment.zeros(algo.network.task, 1, 4, 1)
         rows = rows._replace(log_prob=np.log(np.float32([[1 / 3, 1 / 3, 1, 1]])))
         targets = {"advantage": tf.constant([[1.0, -1, 1, -1]]), "value": tf.fill([1, 4], 2.0)}
-        settings = {"clip_param": 0.2, "entropy_coeff": 0.1, "kl_coeff": 3.0, "reward_scale": 1.0}
+        settings = PLAIN_UNIT | {"clip_param": 0.2, "entropy_coeff": 0.1, "kl_coeff": 3.0}
         outputs = Outputs(Categorical(tf.zeros([1, 4, 1, 2])), tf.zeros([1, 4]))
         terms = algo.learner.loss(outputs, Batch(rows, tf.ones([1, 4]), targets, settings))
     policy, ratio = np.array([-1.2, 1.5, -0.5, 0.8]), np.array([1.5, 1.5, 0.5, 0.5])

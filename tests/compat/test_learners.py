@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import Toy
+from tests.helpers import PLAIN_UNIT, Toy
 from tfrl.compat.rllib.translate import translate
 from tfrl.configs.resolve import resolve
 from tfrl.specs.fragment import Fragment
@@ -27,9 +27,7 @@ def test_returns_cross_the_seams_of_one_environment_and_no_others(algo):
     rows.is_first[0, 7] = True  # The last column is a new worker's.
 
     rows = tf.nest.map_structure(tf.constant, rows)
-    batch, _ = learner.with_advantages(
-        rows, {"reward_scale": 1.0, "gamma": 1.0}, lam=1
-    )  # Values start at 0.
+    batch, _ = learner.with_advantages(rows, PLAIN_UNIT | {"gamma": 1.0}, lam=1)  # Values are 0.
 
     steps_to_go = batch.targets["value"] / rows.reward[0]
     np.testing.assert_allclose(steps_to_go, [[4, 4, 2, 2, 4, 2, 2, 2], [3, 3, 1, 1, 3, 1, 1, 1]])

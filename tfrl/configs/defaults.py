@@ -123,8 +123,7 @@ def _replay(config: ReplaySettings, long: ReplaySettings, task: Task) -> dict[st
             _is_given(config, f"priority_{x}") for x in ("alpha", "beta")
         )
     # Every row that attention reaches was stored by older weights, so all of them are refreshed.
-    each = config.replay_capacity // (config.envs_per_sampler * config.num_samplers)
-    spare = each - long.window_rows - 2 * long.rollout_fragment_length
+    spare = config.rows_per_env - long.window_rows - 2 * long.rollout_fragment_length
     if (rows := min(long.model.reach, long.burn_in_rows + spare // 2)) > long.burn_in_rows:
         values["burn_in"] = rows
     return values
@@ -192,8 +191,8 @@ def _reach(
         values["model.use_episode_step"] = model.gains_from_clock and lengths[0] == lengths[-1]
     length = min(max(span, 32), model.longest_sequence)
     if isinstance(config, ReplaySettings):  # A small buffer may have room for less.
-        room = config.replay_capacity // (config.envs_per_sampler * config.num_samplers)
-        length = max(min(length, (room - config.window_rows) // 4), config.rollout_fragment_length)
+        room = (config.rows_per_env - config.window_rows) // 4
+        length = max(min(length, room), config.rollout_fragment_length)
     return values | {"rollout_fragment_length": length}
 
 
@@ -213,9 +212,9 @@ def _updates(
     columns = math.ceil(config.sequences(config.train_batch_size or rows) / config.num_samplers)
     envs = min(columns, most_envs or (64 if is_graph else envs))
     values = _unset(config, {"num_envs_per_worker": envs, "num_epochs": epochs, "lr": lr})
-    values |= _unset(
-        config, {k: x for k, x in own.items() if "lr" in values or k != "lr_kl_target"}
-    )
+    if "lr" not in values:  # A rate that is given does not adapt.
+        del own["lr_kl_target"]
+    values |= _unset(config, own)
 
     envs = config.num_envs_per_worker or envs
     one_round = config.num_samplers * envs * config.rollout_fragment_length

@@ -72,6 +72,10 @@ class ReplaySettings(OnlineConfig):
         return self.sequence_length // 2 if self.burn_in is None else self.burn_in
 
     @property
+    def rows_per_env(self) -> int:
+        return self.replay_capacity // (self.envs_per_sampler * self.num_samplers)
+
+    @property
     def window_rows(self) -> int:
         return self.burn_in_rows + self.sequence_length + self.n_step
 

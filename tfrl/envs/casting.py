@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from tfrl.base.errors import ConfigError
 from tfrl.envs.games import Game, Turn
-from tfrl.specs.masks import mask_in, random_action
+from tfrl.specs.masks import random_action
 from tfrl.specs.roles import AGENT_KEY, CENTRAL_KEY, Role, Team, matches
 from tfrl.specs.task import MASK_KEY, Task, require_keys, without_keys
 
@@ -99,9 +99,9 @@ def random_actions(game: Game, turns: Sequence[Turn], seed: int) -> dict[Any, An
     """A legal one for each agent that acts."""
     actions = {}
     for turn in (turn for turn in turns if not turn.is_last):
-        space, mask = copy.deepcopy(game.space("action", turn.agent)), mask_in(turn.obs)
+        space = copy.deepcopy(game.space("action", turn.agent))
         space.seed(seed)
-        actions[turn.agent] = random_action(space, mask_in(turn.info) if mask is None else mask)
+        actions[turn.agent] = random_action(space, turn.given_mask)
     return actions
 
 

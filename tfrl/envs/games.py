@@ -32,6 +32,12 @@ class Turn(NamedTuple):
     is_last: bool
     terminated: bool
 
+    @property
+    def given_mask(self) -> Any:
+        """The observation's own, or else the `info`'s, or None."""
+        own = mask_in(self.obs)
+        return mask_in(self.info) if own is None else own
+
     def mask(self, size: int) -> Any:
         """The one in `info`, or one that allows everything."""
         mask = mask_in(self.info)

@@ -95,13 +95,9 @@ def _game_length(game: Game, seed: int) -> int:
     with Stream(seed):
         turns, _ = game.reset(seed=seed)
         while max(counts.values(), default=0) < LONGEST and not is_over:
-            masks = {
-                x.agent: mask_in(x.info) if mask_in(x.obs) is None else mask_in(x.obs)
-                for x in turns
-                if not x.is_last
-            }
-            counts.update(masks.keys())
-            chosen = {agent: random_action(actions(agent), mask) for agent, mask in masks.items()}
+            acting = [turn for turn in turns if not turn.is_last]
+            chosen = {x.agent: random_action(actions(x.agent), x.given_mask) for x in acting}
+            counts.update(chosen.keys())
             turns, _, is_over, *_ = game.step(chosen)
     return max(counts.values())
 

@@ -99,7 +99,7 @@ class ActorCritic(BaseLearner[P]):
         )
         if "barrier_coeff" in settings:
             terms["loss"] += settings["barrier_coeff"] * outputs.policy.barrier()[:steps]
-        return terms | {"value": values * settings["reward_scale"] + settings.get("level", 0.0)}
+        return terms | {"value": values * settings["reward_scale"] + settings["level"]}
 
     def auxiliary(self, outputs: Outputs, batch: Batch) -> Tensors:
         config, steps, terms = self.config, batch.mask.shape[0], {}

@@ -59,11 +59,9 @@ def unroll(network: Network | Ensemble, rows: Fragment) -> tuple[Outputs, tf.Ten
 def transitions(fragment: Fragment, settings: Scalars) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """For each of the T steps: its scaled reward, whether it terminated, and whether it ended."""
     rewards, terminated = fragment.learned_reward[1:], fragment.terminated[1:]
-    if "level" in settings:  # These are the rewards whose values are the true ones less the level.
-        surprise = tf.cast(terminated, tf.float32) - settings["termination_rate"]
-        rewards = (
-            rewards - settings["mean_reward"] - settings["gamma"] * settings["level"] * surprise
-        )
+    # These are the rewards whose values are the true ones less the level.
+    surprise = tf.cast(terminated, tf.float32) - settings["termination_rate"]
+    rewards = rewards - settings["mean_reward"] - settings["gamma"] * settings["level"] * surprise
     return rewards / settings["reward_scale"], terminated, fragment.is_last[1:]
 
 

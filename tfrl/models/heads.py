@@ -168,18 +168,17 @@ class ValueHead(keras.layers.Layer):
         part = tf.cast(is_wanted, tf.float64) * tf.maximum(1 / (count + 1), _FOLLOW)
         gap = mean - old_mean
         variance = (1 - part) * old_std**2 + part * std**2 + part * (1 - part) * gap**2
-        new_mean = mean
         # Targets may all be equal, and the value must still be able to leave them.
-        new_std = tf.maximum(tf.sqrt(variance), 0.01 * tf.abs(new_mean) + 1e-20)
+        new_std = tf.maximum(tf.sqrt(variance), 0.01 * tf.abs(mean) + 1e-20)
         # Before there were any targets, nothing was predicted that is worth keeping.
         keeps = (count > 0) | ~is_wanted
         ratio, shift = (
             tf.where(keeps, tf.cast(x / new_std, tf.float32), 0.0)
-            for x in (old_std, old_mean - new_mean)
+            for x in (old_std, old_mean - mean)
         )
         self.value.scale_outputs(ratio, shift)
         self.count.assign_add(tf.cast(is_wanted, tf.float32))
-        self.mean.assign(tf.cast(new_mean, tf.float32))
+        self.mean.assign(tf.cast(mean, tf.float32))
         self.std.assign(tf.cast(new_std, tf.float32))
 
 

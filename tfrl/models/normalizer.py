@@ -12,8 +12,8 @@ from tfrl.specs.fragment import Fragment
 _CLIP = 10.0
 _STEADY = 0.01  # An input whose deviation is below this share of its mean is nearly constant...
 _ROUNDING = 1e-6  # ...as is one that stays this close to it.
-_LEAST_WINDOW = 20_000.0  # Steps.
 _JITTER = 0.001  # As a share of the mean.
+_LEAST_WINDOW = 20_000.0  # Steps.
 
 
 class Moments(keras.layers.Layer):

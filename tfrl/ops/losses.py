@@ -49,11 +49,6 @@ def moments(x: tf.Tensor, mask: tf.Tensor, epsilon: float = 1e-8) -> tuple[tf.Te
     return mean * unit, tf.sqrt(masked_mean(tf.square(x / unit - mean), mask)) * unit + epsilon
 
 
-def standardize(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    mean, std = moments(x, mask)
-    return (x - mean) / std
-
-
 def explained_variance(values: tf.Tensor, targets: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """1 for a perfect value, 0 for one no better than a constant or where no target differs."""
     unexplained, total = (moments(x, mask, 0.0)[1] for x in (targets - values, targets))
