@@ -62,7 +62,7 @@ def table(directory):
                 [suite.shown(run["final"]) for run in runs],
                 [suite.shown(run["sampled"]) for run in runs],
                 [f"{run['sampled_paid']:.0%}" for run in runs],
-                [suite.shown(run["final"]) for run in suite.results(directory, "sb3", name)],
+                [suite.shown(run["final"]) for run in suite.results(directory, "peer", name)],
             ]
             print(f"| {' | '.join(map(', '.join, cells))} |")
 

@@ -85,6 +85,11 @@ TASKS = {
     "HalfCheetahPositions-gru-500k": Task("HalfCheetahPositions-v5", 500_000, model="gru"),
     "dqn-LunarLander": Task("LunarLander-v3", 150_000, 200, has_peer=True, algo="dqn"),
     "dqn-MountainCar": Task("MountainCar-v0", 200_000, -120, has_peer=True, algo="dqn"),
+    **{
+        f"{algo}-{env[:-3]}": Task(env, 500_000, algo=algo)
+        for algo in ("a2c", "a3c", "impala")
+        for env in ("LunarLander-v3", "HalfCheetah-v5")
+    },
     # Nor with these.
     "sac-LunarLanderContinuous": Task("LunarLanderContinuous-v3", 50_000, algo="sac"),
     "sac-Reacher": Task("Reacher-v5", 30_000, algo="sac"),
@@ -92,9 +97,9 @@ TASKS = {
 }
 
 
-def score(run, task):
+def score(policy, task):
     """The greedy policy, in the episodes that Stable-Baselines3's evaluation starts from."""
-    policy, env = tfrl.load_policy(run), gymnasium.make(task.env)
+    env = gymnasium.make(task.env)
     seeds = [EVALUATION_SEED] + [None] * (EPISODES - 1)
     return statistics.fmean(play_one(policy, env, seed, 10**5).reward for seed in seeds)
 
@@ -111,17 +116,23 @@ def timed_run(config, run, **limits):
 
 def train(task, seed, run):
     config = CONFIGS[task.algo](env=task.env, model=task.model, seed=seed)
-    return timed_run(config, run, stop_steps=task.steps) | {"final": score(run, task)}
+    return timed_run(config, run, stop_steps=task.steps) | {
+        "final": score(tfrl.load_policy(run), task)
+    }
 
 
-def run_one(job, task, train):
-    """`who` is tfrl or sb3. A result is a file, which appears when its run is over."""
+def sb3(task, seed, out):
+    arguments = task.algo, task.env, seed, getattr(task, "peer_steps", None) or task.steps, out
+    command = [PEERS / "sb3/bin/python", "-m", "benchmarks.peers.sb3_suite", *arguments]
+    subprocess.run(list(map(str, command)), cwd=ROOT, check=True)
+
+
+def run_one(job, task, train, peer):
+    """`who` is tfrl or peer. A result is a file, which appears when its run is over."""
     (directory, who, name, seed), out = job, result_file(*job)
     out.parent.mkdir(parents=True, exist_ok=True)
-    if who == "sb3":
-        arguments = task.algo, task.env, seed, getattr(task, "peer_steps", None) or task.steps, out
-        command = [PEERS / "sb3/bin/python", "-m", "benchmarks.peers.sb3_suite", *arguments]
-        subprocess.run(list(map(str, command)), cwd=ROOT, check=True)
+    if who == "peer":
+        peer(task, seed, out)
     else:
         out.write_text(json.dumps(train(task, seed, directory / "runs" / f"{name}-{seed}")))
 
@@ -148,7 +159,7 @@ def table(directory):
                 shown(statistics.fmean(finals)),
                 ", ".join(map(shown, finals)),
                 ", ".join(f"{kept(run):.0%}" for run in runs),
-                ", ".join(shown(run["final"]) for run in results(directory, "sb3", name)),
+                ", ".join(shown(run["final"]) for run in results(directory, "peer", name)),
             ]
             print(f"| {' | '.join(cells)} |")
 
@@ -169,7 +180,7 @@ def draw(directory, tasks, out):
     with figures.drawing(out, 13, 2.6 * rows) as figure:
         for index, name in enumerate(names, 1):
             axes = figure.add_subplot(rows, 4, index, title=name, xlabel="million steps")
-            for who, label, colour in [("sb3", "Stable-Baselines3", "C1"), ("tfrl", "tfrl", "C0")]:
+            for who, label, colour in [("peer", "Stable-Baselines3", "C1"), ("tfrl", "tfrl", "C0")]:
                 for i, run in enumerate(results(directory, who, name)):
                     steps, _, means = np.array(run["curve"]).T
                     axes.plot(steps / 1e6, means, colour, lw=1, label=None if i else label)
@@ -179,12 +190,12 @@ def draw(directory, tasks, out):
         figure.axes[0].legend(frameon=False)
 
 
-def main(about, tasks, train, table):
+def main(about, tasks, train, table, peer=sb3):
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("tasks", nargs="*", default=list(tasks), help=" ".join(tasks))
     parser.add_argument("--seeds", default="100,101,102", help="Empty, to only print and draw.")
     parser.add_argument("--dir", type=Path, default=ROOT / "runs/suite")
-    parser.add_argument("--peer", action="store_true", help="Also one seed of Stable-Baselines3.")
+    parser.add_argument("--peer", action="store_true", help="Also one seed of the peer.")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     if unknown := set(options.tasks) - tasks.keys():
@@ -192,13 +203,13 @@ def main(about, tasks, train, table):
     directory, seeds = options.dir.absolute(), [int(x) for x in options.seeds.split(",") if x]
     jobs = [(directory, "tfrl", name, seed) for seed in seeds for name in options.tasks]
     if options.peer:
-        jobs += [(directory, "sb3", x, seeds[0]) for x in options.tasks if tasks[x].has_peer]
+        jobs += [(directory, "peer", x, seeds[0]) for x in options.tasks if tasks[x].has_peer]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TFRL_ONE_MODEL", "1")  # As `tfrl train` sets it.
     for job in jobs:
         if not result_file(*job).exists():  # A process each, since XLA's flags hold for one.
             process = multiprocessing.get_context("fork").Process(
-                target=run_one, args=(job, tasks[job[2]], train)
+                target=run_one, args=(job, tasks[job[2]], train, peer)
             )
             process.start()
             process.join()

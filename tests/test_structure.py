@@ -8,7 +8,7 @@ from tests.helpers import ROOT, python
 # Each may import only from itself and those before it.
 LAYERS = """
 base specs configs ops models envs replay datasets cluster rollout learning algos sources storage
-serving training analysis experiments api returns testing __init__ compat bin __main__
+serving estimation training analysis experiments api returns testing __init__ compat bin __main__
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "tfrl"
 

@@ -69,6 +69,10 @@ class BCConfig(offline.BCSettings, Buildable):
     """Behaviour cloning."""
 
 
+class IQLConfig(offline.IQLSettings, Buildable):
+    """Implicit Q-learning, which improves on logged episodes."""
+
+
 class DTConfig(offline.DTSettings, Buildable):
     """The Decision Transformer."""
 
@@ -90,6 +94,7 @@ add_algorithm("impala", IMPALAConfig, "tfrl.algos.impala:IMPALALearner", "tfrl.s
 add_algorithm("dqn", DQNConfig, "tfrl.algos.dqn:DQNLearner", "tfrl.sources.replay:Replayed")
 add_algorithm("apex", ApexConfig, "tfrl.algos.dqn:DQNLearner", "tfrl.sources.replay:Sharded")
 add_algorithm("sac", SACConfig, "tfrl.algos.sac:SACLearner", "tfrl.sources.replay:Replayed")
+add_algorithm("iql", IQLConfig, "tfrl.algos.iql:IQLLearner", "tfrl.sources.logs:LoggedBatches")
 add_algorithm("bc", BCConfig, "tfrl.algos.bc:BCLearner", "tfrl.sources.logs:LoggedFragments")
 add_algorithm("dt", DTConfig, "tfrl.algos.dt:DTLearner", "tfrl.sources.logs:LoggedWindows")
 

@@ -1,11 +1,10 @@
 """Behaviour cloning: the likelihood of the data's actions, and the value of acting as it did."""
 
-import math
-
 import tensorflow as tf
 
 from tfrl.configs.offline import BCSettings
 from tfrl.datasets.sampling import Steps
+from tfrl.learning import logged
 from tfrl.learning.batch import Batch, Scalars, gae, real_steps, unroll
 from tfrl.learning.learner import BaseLearner, Update
 from tfrl.models.heads import Outputs
@@ -37,9 +36,7 @@ class BCLearner(BaseLearner[BCSettings]):
         metrics["explained_variance"] = losses.explained_variance(
             values[:-1], batch.targets["value"], batch.mask
         )
-        if self.network.actions.continuous_size:
-            log_std = self.network.head.log_std
-            log_std.assign(tf.maximum(log_std, math.log(config.min_action_std)))
+        logged.keep_noise(self.network, config.min_action_std)
         return metrics, state
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:
@@ -58,13 +55,7 @@ class BCLearner(BaseLearner[BCSettings]):
         return Update({"loss": float(loss)}, state.numpy())
 
     def observe(self, steps: Steps, timesteps: int) -> None:
-        network, data = self.network, steps.episodes
-        for rows in steps.blocks():
-            rewards = tf.constant(data.rewards[rows, None])
-            weights = tf.ones_like(rewards)
-            network.observe_inputs([leaf[rows, None] for leaf in steps.obs], rewards, weights)
-            if network.return_scale:
-                network.return_scale.observe(rewards, data.terminated[rows, None], weights)
+        logged.observe(self.model, steps)
 
     def _measure(self, fragment: Fragment) -> tuple[tf.Tensor, tf.Tensor]:
         rows = self._with_raw_actions(fragment).map_rows(lambda rows: rows[:-1])

@@ -17,7 +17,7 @@ from tfrl.learning.learner import Part, Update
 from tfrl.models.ensemble import ACTOR, CRITIC, Ensemble
 from tfrl.models.heads import Head, Outputs, SquashedHead
 from tfrl.models.network import Network
-from tfrl.models.twin_q import TwinQ
+from tfrl.models.twin_q import TwinQ, critic_around
 from tfrl.ops.compiling import Tensors
 from tfrl.ops.distributions import Categorical, Joint
 from tfrl.ops.weights import seeded
@@ -45,15 +45,8 @@ class SACLearner(replay.ReplayLearner[SACSettings]):
 
     @staticmethod
     def make_critic(config: SACSettings, task: Task) -> Network:
-        model = config.model
         with seeded((config.seed or 0) + 2**63):
-            return Network(
-                task.full,
-                model if model.has_memory else model.replace(hidden=()),
-                TwinQ(task, config.critic_hidden),
-                normalize_observations=config.normalize_observations,
-                normalize_rewards=config.normalize_rewards,
-            )
+            return critic_around(TwinQ(task, config.critic_hidden), config, task)
 
     def update(self, batch: ReplayBatch, timesteps: int) -> Update:
         config, state, drawn = self.config, self.state, batch.windows

@@ -16,6 +16,7 @@ from tfrl.analysis import curves
 from tfrl.base.errors import ConfigError, suggest
 from tfrl.configs import text
 from tfrl.storage.run_directory import METRICS, SEEDS
+from tfrl.training import held_out
 from tfrl.training.final_score import MEAN as FINAL_SCORE
 from tfrl.training.run import stored_limits
 
@@ -80,10 +81,12 @@ def _groups(paths: Sequence[str | Path]) -> list[list[curves.Run]]:
 
 
 def _default_metric(groups: Sequence[Sequence[curves.Run]]) -> str:
-    """The two kinds of return are never mixed, and no group or finished run is dropped for one."""
+    """Kinds of return are never mixed, and no group or finished run is dropped for one."""
     finished = [[run for run in runs if not _is_unfinished(run)] for runs in groups]
-    have_it = [x and all(_last(run, FINAL_SCORE) is not None for run in x) for x in finished]
-    return FINAL_SCORE if all(have_it) else TRAINING_SCORE
+    for key in FINAL_SCORE, held_out.MEAN:
+        if all(x and all(_last(run, key) is not None for run in x) for x in finished):
+            return key
+    return TRAINING_SCORE
 
 
 def _last(run: curves.Run, key: str) -> float | None:

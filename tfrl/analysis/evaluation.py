@@ -3,17 +3,19 @@
 import contextlib
 import json
 import logging
+import secrets
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfrl.analysis.controller import Controller, find_controller
+from tfrl.analysis import evidence, figures
 from tfrl.analysis.video import check_path, drawing, filming
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError, require_at_least
 from tfrl.configs import plain, sharing
 from tfrl.configs.common import Config
+from tfrl.configs.logs import DataSettings
 from tfrl.configs.models import resolve_model
 from tfrl.envs import named
 from tfrl.envs.games import is_game, open_game
@@ -21,36 +23,46 @@ from tfrl.envs.making import EnvContext, close_env, find_env, is_instance, make_
 from tfrl.envs.playing import play_one
 from tfrl.envs.vetting import normalizing_wrapper
 from tfrl.envs.wrapping import bare, find_wrapped
+from tfrl.serving.controller import Controller, find_controller
 from tfrl.serving.loading import load_policies
 from tfrl.serving.policy import Policy, TrainedIn
 from tfrl.serving.team import TeamPolicy
 from tfrl.specs.episode import summary
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
+from tfrl.training import final_score
 
 _log = logging.getLogger("tfrl")
 
 
 def evaluate(
     policy: str | Path | Policy,
-    episodes: int = 100,
+    episodes: int | None = None,
     *,
+    data: Any = None,
+    columns: Mapping[str, Any] | None = None,
+    baseline: Any = None,
     env: Any = None,
     env_config: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
     seed: int | None = None,
     explore: bool | None = None,
     target_return: float | None = None,
-    max_steps: int = 100_000,
+    max_steps: int | None = None,
     video: str | Path | None = None,
+    out: str | Path | None = None,
+    **reading: Any,
 ) -> dict[str, Any]:
-    """Plays episodes with a policy, and returns its scores.
+    """Scores a policy by playing episodes, or estimates its return from logged ones.
 
     Args:
       policy: A policy, anything that `load_policy` accepts, or a controller: a function from an
         observation to an action, or its `module:callable`. A run's environment and classes are
         imported, so trust it like a script.
-      episodes: The number of episodes to play.
+      episodes: The number of episodes to play. The default is 100.
+      data: Logged episodes to judge the policy on, instead of playing: a path or an `Episodes`.
+      columns: What each column of `data` is. By default, it is as in the policy's own log.
+      baseline: Another policy or controller, which plays the same seeds for a paired comparison.
       env: The environment. By default, it is the one used in training.
       env_config: Changes to the training environment's arguments, or all the arguments of
         another `env`. An export needs the values that it withholds.
@@ -59,35 +71,93 @@ def evaluate(
       explore: True samples actions, and False acts greedily. By default, the policy acts in the
         way that scored better in its run.
       target_return: The return to ask a Decision Transformer for.
-      max_steps: Cuts off an episode after this many steps.
+      max_steps: Cuts off an episode after this many steps. The default is 100,000.
       video: A `.gif` or `.mp4` file to record the episodes in.
+      out: A picture to draw the estimate from `data` in.
+      **reading: The other settings that say how to read `data`, such as `episode_length`.
 
     Returns:
       A dict with `episodes`, `episode_reward_mean`, `episode_reward_std`, `episode_len_mean` and
-        the list `returns`. With several agents, it also has `agent_reward_mean/<agent>`.
+        the list `returns`. With several agents, it also has `agent_reward_mean/<agent>`. With a
+        `baseline`, it has `baseline_reward_mean`, the `difference` from that, and its 95% interval
+        from `difference_low` to `difference_high`. With `data`, it instead has the `estimate` of
+        an episode's return, its 95% interval from `low` to `high`, the `logged_mean`, the
+        `verdict` (`better`, `worse` or `unknown`), `estimators`, `effective_episodes` and
+        `warnings`.
 
     Raises:
       ConfigError: An argument is invalid, or the environment is unknown or has other spaces.
       CheckpointError: The policy cannot be loaded.
+      DataError: `data` cannot be read, or does not fit the policy.
     """
-    require_at_least(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed or 0, 0))
+    require_at_least(seed=(seed or 0, 0))
+    logs = DataSettings(data=data, columns=columns, **reading)
+    place = {"env": env, "env_config": env_config, "wrappers": wrappers}
+    if data is not None:
+        playing = {"episodes": episodes, "max_steps": max_steps, "video": video, **place}
+        for name in (k for k, x in (playing | {"baseline": baseline}).items() if x is not None):
+            raise ConfigError(f"`{name}` is for playing episodes, and with `data` none are played.")
+        picture = None if out is None else figures.check_path(out)
+        result = evidence.on_logs(_judged(policy), logs, seed or 0, explore, target_return)
+        if picture:
+            evidence.draw(result, picture)
+        return result
+    for name in (k for k, x in {"columns": columns, "out": out, **reading}.items() if x):
+        raise ConfigError(f"`{name}` is for judging a policy on `data`, and there is none.")
+
+    episodes = 100 if episodes is None else episodes
+    max_steps = 100_000 if max_steps is None else max_steps
+    require_at_least(episodes=(episodes, 1 if baseline is None else 2), max_steps=(max_steps, 1))
     video = None if video is None else check_path(Path(video).expanduser())
-    loaded, instance = open_policy(
-        policy, env, env_config, wrappers, draws=video is not None, teams=True
-    )
-    options: dict[str, Any] = {"explore": explore, "target_return": target_return}
     with contextlib.ExitStack() as cleanup:
+        loaded, instance, own = _open(policy, **place, draws=video is not None, teams=True)
         cleanup.callback(close_env, instance)
-        instance = open_game(instance) if isinstance(loaded, TeamPolicy) else instance
-        instance = cleanup.enter_context(filming(instance, video)) if video else instance
-        loaded.seed(seed)
+        if baseline is not None:
+            seed = secrets.randbelow(2**30) if seed is None else seed
+            shared = own.wrappers if find_controller(baseline) else wrappers
+            other, its_env, its = _open(baseline, *own[:2], shared, teams=True, is_whole=True)
+            cleanup.callback(close_env, its_env)
+            if list(its.wrappers) != list(own.wrappers):
+                _log.warning("Each policy plays behind its own wrappers, and these differ.")
         seeds = [seed if seed is None else seed + i for i in range(episodes)]
-        played = [play_one(loaded, instance, each, max_steps, **options) for each in seeds]
+        options = {"explore": explore, "target_return": target_return}
+        scores = _play(loaded, instance, seeds, max_steps, video, options)
+        if baseline is not None:
+            scores |= _paired(scores["returns"], _play(other, its_env, seeds, max_steps, None, {}))
+    return scores
+
+
+def _paired(returns: Sequence[float], baseline: Mapping[str, Any]) -> dict[str, float]:
+    leads = [own - other for own, other in zip(returns, baseline["returns"], strict=True)]
+    mean, low, high = final_score.interval(leads)
+    found = {"difference": mean, "difference_low": low, "difference_high": high}
+    return found | {"baseline_reward_mean": baseline["episode_reward_mean"]}
+
+
+def _judged(source: Any) -> Any:
+    """A policy or a rule, to judge on logs."""
+    if (rule := find_controller(source)) is not None:
+        return rule
+    if isinstance(source, str | Path) and checkpoint.candidates(Path(source).expanduser()):
+        trusted_config(checkpoint.read(source))
+    policy = source if isinstance(source, Policy | TeamPolicy) else _load(source)
+    if isinstance(policy, TeamPolicy) or policy.description.role:
+        raise ConfigError("`data` can judge only a single agent, and here there are several.")
+    return policy
+
+
+def _play(
+    policy: Any, env: Any, seeds: Sequence[Any], max_steps: int, video: Any, options: Any
+) -> dict[str, Any]:
+    env = open_game(env) if isinstance(policy, TeamPolicy) else env
+    with filming(env, video) if video else contextlib.nullcontext(env) as env:
+        policy.seed(seeds[0])
+        played = [play_one(policy, env, seed, max_steps, **options) for seed in seeds]
     returns, lengths = [e.reward for e in played], [e.length for e in played]
     if max_steps in lengths:
         _log.warning("%d episodes were cut off at %d steps.", lengths.count(max_steps), max_steps)
     return {
-        "episodes": episodes,
+        "episodes": len(played),
         "episode_reward_mean": statistics.fmean(returns),
         "episode_reward_std": statistics.pstdev(returns),
         "episode_len_mean": statistics.fmean(lengths),
@@ -95,15 +165,22 @@ def evaluate(
     } | {key: x for key, x in summary(played).items() if key.startswith("agent_")}
 
 
-def open_policy(
+def open_policy(*arguments: Any, **options: Any) -> tuple[Any, Any]:
+    """A policy or a controller, and a new environment for it to play in."""
+    return _open(*arguments, **options)[:2]
+
+
+def _open(
     source: str | Path | Policy,
     env: Any,
     env_config: Mapping[str, Any] | None,
     wrappers: Sequence[Any] | None = None,
     draws: bool = False,
     teams: bool = False,
-) -> tuple[Any, Any]:
-    """A policy or a controller, and a new environment for it to play in."""
+    is_whole: bool = False,
+) -> tuple[Any, Any, TrainedIn]:
+    """Also what that environment was made from. If `env_config` `is_whole`, nothing is added to it
+    from the policy's run."""
     policy: Any = None
     own = TrainedIn(None, {}, (), is_trusted=True)
     controller = find_controller(source)
@@ -125,21 +202,23 @@ def open_policy(
     names = own.env, policy and policy.description.env_name
     is_own = env is None or any(_is_same(env, name) for name in names)
     env = own.env if env is None else env
-    env_config = _arguments(plain.with_types(dict(own.env_config)), env_config, is_own, env)
+    if not is_whole:
+        env_config = _arguments(plain.with_types(dict(own.env_config)), env_config, is_own, env)
     trusted = wrappers is not None or own.is_trusted
     wrappers = _own_wrappers(own) if wrappers is None else wrappers
+    place = TrainedIn(env, env_config or {}, wrappers, trusted)
     plain.refuse_unsaved({"env": env, "env_config": env_config, "wrappers": wrappers})
     maker = find_wrapped(env, Config().replace(wrappers=wrappers).wrappers, trusted=trusted)
-    env_config = drawing(bare(maker), env_config) if draws else env_config
+    env_config = drawing(bare(maker), place.env_config) if draws else place.env_config
     instance = make_env(maker, EnvContext(env_config))
     try:
         if fault := normalizing_wrapper(instance):
             _log.warning(fault)
         if is_game(instance) or isinstance(policy, TeamPolicy):
             _require_team(policy, instance, teams)
-            return policy, instance
+            return policy, instance, place
         if controller is not None:
-            return Controller(controller, Task.of(instance)), instance
+            return Controller(controller, Task.of(instance)), instance, place
         task = policy.description.task
         if not task.log and own.env is None and policy.description.algo in ("dt", "bc"):
             task = Task(task.obs.space, task.action.space, log={"inferred_actions": True})
@@ -149,7 +228,7 @@ def open_policy(
     except BaseException:
         close_env(instance)
         raise
-    return policy, instance
+    return policy, instance, place
 
 
 def _arguments(

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tfrl.analysis import figures, heatmaps
-from tfrl.analysis.controller import find_controller
 from tfrl.analysis.evaluation import open_policy, trusted_config
 from tfrl.analysis.heatmaps import Heatmap
 from tfrl.base.errors import ConfigError, require_at_least
@@ -18,6 +17,7 @@ from tfrl.configs.models import MODELS
 from tfrl.envs.making import close_env, find_env
 from tfrl.envs.playing import Recorder, play_one
 from tfrl.serving import address, layout
+from tfrl.serving.controller import find_controller
 from tfrl.serving.loading import load_network
 from tfrl.specs.spaces import Layout
 from tfrl.storage import checkpoint

@@ -91,9 +91,9 @@ def define_play_flags() -> None:
     flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
 
 
-def play_options() -> dict[str, Any]:
+def play_options(*more: str) -> dict[str, Any]:
     options = {name: FLAGS[name].value for name in ("seed", "explore", "target_return")}
-    return options | env_options()
+    return options | env_options(*more)
 
 
 def define_set_flag(summary: str) -> None:
@@ -116,15 +116,16 @@ def with_set_flags(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def env_options() -> dict[str, Any]:
-    """For binaries that only play: the environment's settings are all that --set can reach."""
+def env_options(*more: str) -> dict[str, Any]:
+    """For binaries that only play: --set reaches the environment's settings, and `more`."""
     values = with_set_flags({})
+    others = {key: values.pop(key) for key in more if key in values}
     env_config = values.pop("env_config", None)
     wrappers = values.pop("wrappers", None)
     if values or not isinstance(env_config, dict | None):
         key = next(iter(values), "env_config")
         raise ConfigError(f"Here --set takes only env_config.key=value and wrappers, not `{key}`.")
-    return {"env": FLAGS.env, "env_config": env_config, "wrappers": wrappers}
+    return {"env": FLAGS.env, "env_config": env_config, "wrappers": wrappers} | others
 
 
 def printable(value: object) -> str:

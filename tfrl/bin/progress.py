@@ -12,6 +12,7 @@ from rich.status import Status
 from rich.text import Text
 
 from tfrl.experiments.seeds import Seed
+from tfrl.training import held_out
 from tfrl.training.evaluator import SCORE
 
 _LINE_EVERY_S = 5.0
@@ -40,7 +41,7 @@ class Progress:
 
     def __call__(self, result: Mapping[str, Any]) -> None:
         self.has_result = True
-        self._score |= {SCORE: result[SCORE]} if SCORE in result else {}
+        self._score |= {key: result[key] for key in result.keys() & {SCORE, held_out.MEAN}}
         self._pending = _line({**result, **self._score}, self._before)
         if self._live:
             self._live.update(Text(self._pending))
@@ -105,6 +106,8 @@ def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
         parts.append(f"evaluation {result[SCORE]:.4g}")
     if "self_play/rating" in result:
         parts.append(f"rating {result['self_play/rating']:.0f}")
+    if held_out.MEAN in result:
+        parts.append(f"estimated return {result[held_out.MEAN]:.4g}")
     if "holdout_loss" in result:
         parts.append(f"held-out loss {result['holdout_loss']:.4g}")
     if result["num_worker_restarts"]:

@@ -34,7 +34,8 @@ from tfrl.configs.common import Config
 from tfrl.experiments import seeds
 from tfrl.storage import checkpoint
 from tfrl.storage.run_directory import BEST
-from tfrl.training import final_score
+from tfrl.training import final_score, held_out
+from tfrl.training.best import ESTIMATED
 from tfrl.training.limits import Limits
 from tfrl.training.run import stored_config, stored_limits
 
@@ -85,12 +86,14 @@ def main() -> int:
     missed = target is not None and not Limits(**limits).solved(result, config)
     if final_score.MEAN in result:
         print(final_score.in_words(result))
+    if held_out.MEAN in result:
+        print(held_out.in_words(result))
     if target is not None:
         is_unsure = missed and result.get(final_score.MEAN, -math.inf) >= target
         verdict = "Too few to confirm" if is_unsure else "Did not reach" if missed else "Reached"
         print(f"{verdict} a mean return of {target:g}.")
     _mention_best(Path(run_dir).expanduser() / BEST)
-    env = " --env=YOUR_ENV" if config.env is None else ""
+    env = " --data=OTHER_LOGS" if config.env is None else ""
     print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={shlex.quote(str(run_dir))}{env}")
     if config.online and (missed or target is None):
         _point_to_diagnose([run_dir])
@@ -100,7 +103,8 @@ def main() -> int:
 def _mention_best(path: Path) -> None:
     with contextlib.suppress(CheckpointError):  # There may be none.
         state = checkpoint.read(path).state
-        for key, kind in {"score": "evaluation", "training_score": "training return"}.items():
+        kinds = {"score": "evaluation", "training_score": "training return"}
+        for key, kind in (kinds | {ESTIMATED: "low end of an estimate"}).items():
             if key in state:
                 print(f"The checkpoint with the best {kind}, {state[key]:.4g}, is {path}.")
 

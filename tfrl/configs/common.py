@@ -446,11 +446,11 @@ class OnlineConfig(Config):
 
 
 class OfflineConfig(DataSettings, Config):
-    """DT and BC. `env` is optional, and serves only to check the data and to evaluate."""
+    """IQL, DT and BC. `env` is optional, and serves only to check the data and to evaluate."""
 
     holdout: BelowOne | None = None
-    """The fraction of episodes that are held out to measure `holdout_loss`. The default is 0.1, or
-    0 if there is an `env`."""
+    """The fraction of episodes that are held out, to estimate IQL's return or to measure the
+    others' `holdout_loss`. The default is 0.1, or 0 if there is an `env`."""
     train_batch_size: Rows = 256
     """Time steps of data in each update."""
     updates_per_iteration: Count = 200
@@ -465,6 +465,11 @@ class OfflineConfig(DataSettings, Config):
     @property
     def logs(self) -> DataSettings:
         return self
+
+    @property
+    def estimates_return(self) -> bool:
+        """Whether held-out episodes judge its policy, rather than its loss."""
+        return False
 
     @property
     def batch_columns(self) -> int:

@@ -9,7 +9,7 @@ from tfrl.configs.base import Settings
 from tfrl.configs.common import Config
 from tfrl.configs.logs import DataSettings
 from tfrl.configs.models import resolve_model
-from tfrl.configs.off_policy import SACSettings
+from tfrl.configs.off_policy import SACSettings, TwinCritics
 from tfrl.configs.on_policy import PolicyGradientSettings
 
 _SENDING = {"tracking", "shared_keys"}  # Only the caller may ask for anything to leave the run.
@@ -58,8 +58,8 @@ def started_from(config: Config, stored: Mapping[str, Any], is_team: bool) -> Co
         values |= {key: stored[key] for key in sizes.DT_SIZES}
     if isinstance(config, PolicyGradientSettings) and "critic_keys" not in given:
         values["separate_critic"] = old.has_critic  # The value is carried over too.
-    if isinstance(config, SACSettings):  # An untrained critic would undo the policy.
-        values["critic_warmup"] = 0 if isinstance(old, SACSettings) else 2000
+    if isinstance(config, TwinCritics):  # An untrained critic would undo the policy.
+        values["critic_warmup"] = 0 if old.algo == config.algo else 2000
     config = config.replace(**{key: values[key] for key in values.keys() & fields - given})
 
     keys = {"ignore_keys", "wrappers"}

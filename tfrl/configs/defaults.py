@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from tfrl.configs import plain, wrappers
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.configs.models import MemoryConfig
-from tfrl.configs.off_policy import DQNSettings, QSettings, ReplaySettings, SACSettings
+from tfrl.configs.off_policy import DQNSettings, QSettings, ReplaySettings, SACSettings, TwinCritics
+from tfrl.configs.offline import IQLSettings
 from tfrl.configs.on_policy import PolicyGradientSettings, PPOSettings
 from tfrl.specs.pictures import Picture, can_stack
 from tfrl.specs.roles import CENTRAL_KEY, Team
@@ -43,6 +44,26 @@ def choose(
         envs = min(applied(config, chosen).envs_per_sampler, most_envs)
         chosen |= _unset(config, {"num_envs_per_worker": envs})
     return chosen
+
+
+def for_iql(config: IQLSettings, task: Task, lengths: list[int]) -> dict[str, Any]:
+    values = _twin_layers(config, task) | behind_pictures(config, task)
+    if memory := config.model.memory_settings:
+        values |= _reach(config, memory, task, lambda: lengths) | {"train_batch_size": 1024}
+    return _unset(config, values)
+
+
+def _twin_layers(config: Config, task: Task) -> dict[str, Any]:
+    """For the algorithms that learn action values."""
+    width, model = min(2 * _width(task), 256), config.model
+    values: dict[str, Any] = {}
+    if not model.is_custom:
+        values |= {"model.hidden": (width,) * len(model.hidden), "model.activation": "relu"}
+    if isinstance(config, TwinCritics):
+        values["critic_hidden"] = (width, width)
+        if model.has_memory:
+            values["model.head_hidden"] = (width,)
+    return values
 
 
 def for_team(config: OnlineConfig, team: Team) -> dict[str, Any]:
@@ -101,17 +122,11 @@ def _pictures(config: OnlineConfig, task: Task) -> dict[str, Any]:
 
 def _replay(config: ReplaySettings, long: ReplaySettings, task: Task) -> dict[str, Any]:
     """`long` is `config` with its sequences chosen."""
-    width, model = min(2 * _width(task), 256), config.model
-    values: dict[str, Any] = {}
-    if not model.is_custom:
-        values |= {"model.hidden": (width,) * len(model.hidden), "model.activation": "relu"}
+    values = _twin_layers(config, task)
     if wrappers.ends_in_a_stack(config.wrappers) and not config.logs:
         values["stacked_frames"] = can_stack(task.full)
     if isinstance(config, SACSettings):
-        values |= {"critic_hidden": (width, width)}
-        values["training_intensity"] = config.batch_rows / (2 if model.has_memory else 1)
-        if model.has_memory:
-            values["model.head_hidden"] = (width,)
+        values["training_intensity"] = config.batch_rows / (2 if config.model.has_memory else 1)
     elif isinstance(config, QSettings):
         if not _is_given(config, "target_network_update_freq"):
             values["tau"] = 0.01
@@ -172,7 +187,7 @@ def _fading(first: float, halved_at: int) -> tuple[tuple[int, float], ...]:
 
 
 def _reach(
-    config: OnlineConfig, model: MemoryConfig, task: Task, episode_lengths: Callable[[], list[int]]
+    config: Config, model: MemoryConfig, task: Task, episode_lengths: Callable[[], list[int]]
 ) -> dict[str, Any]:
     """Gradients and attention reach over an episode, as far as the core can afford."""
     own = {} if _pictures_in(config, task) else model.for_recall(_width(task))

@@ -57,7 +57,7 @@ def checked_columns(columns: Any) -> dict[str, Any]:
 
 
 class DataSettings(Settings):
-    """DT and BC learn from logged episodes, and DQN and SAC can start their replay with them."""
+    """The offline algorithms learn from these, and DQN and SAC can start their replay with them."""
 
     data: Any = None
     """The logged episodes: a file, a folder, a glob, a list of those, or a `tfrl.Episodes`."""

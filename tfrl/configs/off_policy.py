@@ -7,7 +7,17 @@ import pydantic
 
 from tfrl.base.errors import ConfigError
 from tfrl.base.schedules import value_at
-from tfrl.configs.base import Count, Float, Fraction, Int, Natural, Positive, Schedule, Weight
+from tfrl.configs.base import (
+    Count,
+    Float,
+    Fraction,
+    Int,
+    Natural,
+    Positive,
+    Schedule,
+    Settings,
+    Weight,
+)
 from tfrl.configs.common import Config, Keys, OnlineConfig, Workers
 from tfrl.configs.logs import DataSettings
 from tfrl.configs.models import Layers
@@ -154,22 +164,27 @@ class StartingData(DataSettings, ReplaySettings):
         return self
 
 
-class SACSettings(StartingData):
-    """Soft actor-critic."""
+class TwinCritics(Settings):
+    """SAC and IQL."""
 
-    lr: Schedule = 1e-3
     critic_lr: Schedule | None = None
     """The critics' learning rate. The default is `lr`."""
     critic_hidden: Layers = (128, 128)
     """The widths of each critic's layers after the action is added. They use LayerNorm and ReLU."""
+    critic_warmup: Natural = 0
+    """The number of gradient steps before the actor starts to learn. The default is 2,000 if
+    `init_from` brings the policy of another algorithm."""
+    tau: Rate = 0.01
+    """The Polyak averaging coefficient of the target critics, applied after each gradient step."""
+
+
+class SACSettings(TwinCritics, StartingData):
+    """Soft actor-critic."""
+
+    lr: Schedule = 1e-3
     critic_keys: Keys = ()
     """Keys of a Dict observation that only the critics see. The policy and its exports do not need
     them."""
-    critic_warmup: Natural = 0
-    """The number of gradient steps before the actor starts to learn. The default is 2,000 if
-    `init_from` brings a policy without SAC's critics."""
-    tau: Rate = 0.01
-    """The Polyak averaging coefficient of the target critics, applied after each gradient step."""
     initial_temperature: Positive | None = None
     """The initial entropy temperature, in units of reward. By default, it is set from the scale of
     the first rewards."""

@@ -6,6 +6,7 @@ import pydantic
 
 from tfrl.base.errors import ConfigError
 from tfrl.configs.base import (
+    Count,
     Depth,
     Float,
     Fraction,
@@ -18,29 +19,68 @@ from tfrl.configs.base import (
 )
 from tfrl.configs.common import BelowOne, OfflineConfig, Rows, Steps
 from tfrl.configs.models import Size
+from tfrl.configs.off_policy import TwinCritics
 
 MAX_HORIZON = 100_000
 
 
-class BCSettings(OfflineConfig):
+class _Fitted(OfflineConfig):
+    """BC and IQL, which fit any model to the logged actions."""
+
+    rollout_fragment_length: Steps = 16
+    """The length of a training sequence in time steps, which is how far back a memory's gradients
+    reach. IQL's default grows with the episodes' length."""
+    min_action_std: Positive = 0.2
+    """The minimum standard deviation of a continuous action, as a fraction of half its range. It
+    keeps the policy exploring if it goes on online."""
+
+    @property
+    def sequence_length(self) -> int:
+        return self.rollout_fragment_length
+
+
+class BCSettings(_Fitted):
     """Behaviour cloning, with a value that PPO can go on from."""
 
     train_batch_size: Rows = 1024
-    rollout_fragment_length: Steps = 16
-    """The length of a training sequence in time steps, which is how far back a memory's gradients
-    reach."""
     vf_loss_coeff: Weight = 1.0
     """The weight of the value loss."""
     lambda_: Fraction = 0.95
     """The lambda of the value targets. A lower value reduces variance, and relies more on the value
     function."""
-    min_action_std: Positive = 0.2
-    """The minimum standard deviation of a continuous action, as a fraction of half its range. It
-    keeps a cloned policy exploring under PPO."""
+
+
+class IQLSettings(_Fitted, TwinCritics):
+    """Implicit Q-learning."""
+
+    grad_clip: Positive | None = 10.0
+    expectile: Annotated[Float, pydantic.Field(ge=0.5, lt=1)] = 0.8
+    """A state's value is this expectile of its logged actions' values. 0.5 gives the value of the
+    logging policy, and nearly 1 that of its best actions."""
+    advantage_weight: Weight = 2.0
+    """A logged action is imitated with the weight `exp(advantage_weight * advantage)`, where the
+    advantage is in standard deviations. 0 clones the log."""
+    updates_per_iteration: Count = 1000
+
+    @property
+    def has_critic(self) -> bool:
+        return True
+
+    @property
+    def estimates_return(self) -> bool:
+        return True
 
     @property
     def sequence_length(self) -> int:
-        return self.rollout_fragment_length
+        return self.rollout_fragment_length if self.model.has_memory else 1
+
+    def schedules(self) -> dict[str, Schedule]:
+        return {"lr": self.lr, "critic_lr": self.lr if self.critic_lr is None else self.critic_lr}
+
+    def notices(self) -> list[str]:
+        is_idle = self.rollout_fragment_length != 16 and not self.model.has_memory
+        notes = ["`rollout_fragment_length` is for a memory, and the MLP has none."] * is_idle
+        return super().notices() + notes
 
 
 class DTSettings(OfflineConfig):

@@ -12,7 +12,7 @@ from tfrl.base.errors import ConfigError
 from tfrl.configs import defaults
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.configs.off_policy import ReplaySettings
-from tfrl.configs.offline import MAX_HORIZON, DTSettings
+from tfrl.configs.offline import MAX_HORIZON, DTSettings, IQLSettings
 from tfrl.specs.description import warn_if_far
 from tfrl.specs.roles import Role, Team
 from tfrl.specs.task import Task
@@ -20,7 +20,7 @@ from tfrl.specs.task import Task
 
 class Log(NamedTuple):
     source: str
-    longest: int  # Of its finished episodes, in steps.
+    lengths: list[int]  # Of its finished episodes.
     returns: np.ndarray
     replay_rows: Callable[[ReplaySettings], int]  # The room that it takes in replay.
 
@@ -92,6 +92,8 @@ def resolve(config: Config, tasks: Task | Team, facts: Facts | None = None) -> R
             online, task, facts.most_envs, facts.is_graph, facts.episode_lengths
         )
         config = online
+    elif isinstance(config, IQLSettings):
+        chosen = defaults.for_iql(config, task, facts.log.lengths if facts.log else [])
     elif not config.needs_returns:
         chosen = defaults.behind_pictures(config, task)
     config = defaults.applied(config, chosen)
@@ -140,7 +142,8 @@ def _for_log(config: Config, log: Log) -> dict[str, Any]:
         target = config.target_return
         target = float(np.quantile(log.returns, 0.9, method="higher")) if target is None else target
         warn_if_far(target, (log.returns.min(), log.returns.max()))
-        return {"horizon": config.horizon or min(log.longest, MAX_HORIZON), "target_return": target}
+        horizon = config.horizon or min(max(log.lengths), MAX_HORIZON)
+        return {"horizon": horizon, "target_return": target}
     if not isinstance(config, ReplaySettings):
         return {}
     capacity, needed = config.replay_capacity, log.replay_rows(config)

@@ -14,6 +14,7 @@ from tfrl.datasets.episodes import Episodes
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
 
+UNKNOWN = "is_unknown"  # The extra that marks a final row whose observation the log lacks.
 _BLOCK = 1 << 22  # Numbers that go into the normalisers at a time.
 
 
@@ -60,7 +61,7 @@ class Steps:
             **fields,
         )
 
-    def as_played(self, index: "EpisodeIndex", places: Any, state: Any, is_new: bool) -> Fragment:
+    def as_played(self, index: "EpisodeIndex", places: Any, state: Any, is_new: Any) -> Fragment:
         """`[T + 1, B]` places as a worker would give them. Each episode's last is its final row."""
         data = self.episodes
         episode, size, t = index.find(places % index.size)
@@ -131,15 +132,26 @@ class FragmentSampler:
             steps.episodes, np.random.default_rng([seed, 4]).permutation(which), 1
         )
 
-    def sample(self, number: int, state: np.ndarray, *, from_starts: bool = False) -> Fragment:
-        """With `from_starts`, fragment 0 begins where episodes do, so its memory is exact."""
-        (length, width), index = self._shape, self._index
+    def sample(
+        self, number: int, state: np.ndarray, *, from_starts: bool = False, count: int = 1
+    ) -> Fragment:
+        """`count` fragments side by side, from `number` on.
+
+        With `from_starts`, fragment 0 begins where episodes do, so its memory is exact.
+        """
+        (length, width), index, data = self._shape, self._index, self._steps.episodes
         random = np.random.default_rng([self._seed, 3, 0 if self._has_memory else number])
-        origins = random.integers(index.size, size=width)
+        numbers = number + np.arange(count).repeat(width)
         if self._has_memory:
-            origins += number * length - from_starts * index.find(origins)[2]
-        places = origins + np.arange(length + 1)[:, None]
-        return self._steps.as_played(index, places, state, self._has_memory and number == 0)
+            origins = random.integers(index.size, size=width)
+            origins -= from_starts * index.find(origins)[2]
+            origins = np.tile(origins, count) + numbers * length
+        else:
+            origins = random.integers(index.size, size=width * count)
+        places = (origins + np.arange(length + 1)[:, None]) % index.size
+        fragment = self._steps.as_played(index, places, state, self._has_memory & (numbers == 0))
+        is_unknown = fragment.is_last & ~data.has_final[index.find(places)[0]]
+        return fragment._replace(extras={UNKNOWN: is_unknown})
 
 
 def _transitions(data: Episodes) -> EpisodeIndex:

@@ -2,14 +2,16 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.configs.common import Config
+from tfrl.configs.logs import DataSettings
 from tfrl.configs.off_policy import ReplaySettings
-from tfrl.datasets import sampling, summary
+from tfrl.datasets import prints, sampling, summary
 from tfrl.datasets.episodes import Episodes
 from tfrl.datasets.fitting import bound_actions
 from tfrl.datasets.mapping import DoubtError, MisfitError
@@ -19,19 +21,36 @@ _log = logging.getLogger("tfrl")
 
 
 def load(config: Config, task: Task | None) -> tuple[Episodes, Task]:
-    """The data in the spaces of `task` or else its own, and that task with the data's names."""
+    """The data in the spaces of `task` or else its own, and that task with what it knows of it."""
     if not (logs := config.logs) or logs.data is None:
         raise ConfigError(
             f"{config.algo} learns from logged episodes: give `data`, as --data=PATH."
         )
-    options: dict[str, Any] = {"ignore_keys": config.ignore_keys}
+    log = {"columns": {}, "inferred_actions": config.env is None} | (task.log if task else {})
+    data, task = fitted(logs, task, config.ignore_keys)
+    if data.inferred:
+        _log.info("Inferred spaces: %s for observations, %s for actions.", *_spaces(task))
+    log["columns"] = data.columns or log["columns"]
+    log["trained_on"] = prints.added(log.get("trained_on", ()), sampling.Steps(data, task))
+    if config.needs_returns:
+        _warn_of_unfinished(data)
+    _log.info("Read %d episodes with a mean return of %.4g.", len(data), data.returns.mean())
+    return data, Task(task.obs.space, task.action.space, log=log)
+
+
+def fitted(
+    logs: DataSettings, task: Task | None, ignore_keys: Collection[Any], is_judged: bool = False
+) -> tuple[Episodes, Task]:
+    """The checked data and its spaces. Data that a policy `is_judged` on may hold continuous
+    actions beyond the bounds that it inferred from its own log."""
+    options: dict[str, Any] = {"ignore_keys": ignore_keys}
     if not isinstance(data := logs.data, Episodes):
         data = read(data, task, logs.columns, episode_length=logs.episode_length, **options)
     elif logs.episode_length or data.columns | logs.columns != data.columns:
         raise ConfigError("Give `columns` and `episode_length` to Episodes.load instead.")
     elif task:
         data = data.in_spaces(task.obs.space, task.action.space, **options)
-    elif config.ignore_keys:
+    elif ignore_keys:
         own = data.in_spaces(data.observation_space, data.action_space, **options)
         data = dataclasses.replace(own, inferred=data.inferred)
     for line in summary.describe_columns(data):
@@ -41,20 +60,14 @@ def load(config: Config, task: Task | None) -> tuple[Episodes, Task]:
         raise ConfigError(
             "`actions_in_input_normalized` needs an `env`, whose bounds it scales to."
         )
-    log = {"columns": {}, "inferred_actions": config.env is None} | (task.log if task else {})
-    log["columns"] = data.columns or log["columns"]
-    task = Task(data.observation_space, data.action_space, log=log)
-    if not data.inferred:
+    is_inferred = is_judged and task and task.log.get("inferred_actions")
+    task = Task(data.observation_space, data.action_space)
+    if not (data.inferred or is_inferred):
         options = {"normalized": logs.actions_in_input_normalized, "clip": logs.clip_actions}
         data = dataclasses.replace(
             data, actions=bound_actions(data.actions, task.action, data.source, **options)
         )
-    else:
-        _log.info("Inferred spaces: %s for observations, %s for actions.", *_spaces(task))
     _check_masks(data, task)
-    if config.needs_returns:
-        _warn_of_unfinished(data)
-    _log.info("Read %d episodes with a mean return of %.4g.", len(data), data.returns.mean())
     return data, task
 
 

@@ -22,6 +22,7 @@ _OF_ALGORITHMS = {
     "dqn": _Q | {"training_intensity": "choice:8,16,32,64"},
     "apex": _Q,
     "sac": {"tau": "log:0.002:0.05", "n_step": "choice:1,3"},
+    "iql": {"expectile": "choice:0.7,0.8,0.9", "advantage_weight": "log:0.5:5"},
     "bc": {"train_batch_size": "choice:256,1024,4096"},
     "dt": {"max_seq_len": "choice:4,8,20", "weight_decay": "log:0.001:0.3"},
 } | dict.fromkeys(["a2c", "a3c", "impala"], _GAE)

@@ -58,6 +58,10 @@ class BaseLearner(Generic[C]):
         # All that the loss is a function of.
         self.model = Ensemble({ACTOR: network} | made(*(x for x in parts if x != ACTOR)), frozen)
         self.targets = made(*(name for name, part in parts.items() if part.target))
+        self._pairs: list[tuple[Any, Any]] = []  # Each slow weight, and the one that it follows.
+        for name, target in self.targets.items():
+            fast = named_variables(self.model.networks[name])
+            self._pairs += [(slow, fast[key]) for key, slow in named_variables(target).items()]
         self.optimizers = {
             name: FlatAdam(each, value_at(config.lr, 0), config.grad_clip, **parts[name].adam)
             for name, each in self.model.trained.items()
@@ -182,6 +186,17 @@ class BaseLearner(Generic[C]):
 
     def forward(self, model: Ensemble, batch: Batch) -> Any:
         return unroll(model, batch.rows)[0]
+
+    def average_targets(self, tau: float) -> None:
+        """Moves their trained weights a share `tau` of the way to the online ones."""
+        for slow, fast in self._pairs:
+            if fast.trainable:
+                slow.assign(slow + tau * (fast - slow))
+
+    def copy_to_targets(self, only_statistics: bool = False) -> None:
+        for slow, fast in self._pairs:
+            if not (only_statistics and fast.trainable):
+                slow.assign(fast)
 
     @contextlib.contextmanager
     def normalizing(self, fragment: Fragment, settings: Scalars) -> Iterator[Scalars]:

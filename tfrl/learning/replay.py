@@ -16,7 +16,6 @@ from tfrl.models.network import Network
 from tfrl.ops import returns
 from tfrl.ops.compiling import Tensors, repeat
 from tfrl.ops.losses import explained_variance
-from tfrl.ops.weights import named_variables
 from tfrl.replay.buffer import ReplayBatch
 from tfrl.specs.fragment import Fragment
 
@@ -29,14 +28,6 @@ class ReplayLearner(BaseLearner[R]):
     def __init__(self, config: R, network: Network) -> None:
         super().__init__(config, network)
         self.q, self.target = self.model.valuer, self.targets[self.model.valued]
-        self._pairs = [
-            pair
-            for name, target in self.targets.items()
-            for pair in zip(
-                *(named_variables(x).values() for x in (target, self.model.networks[name])),
-                strict=True,
-            )
-        ]
         self.state["trained_rows"] = 0
         self._compiled_merge = self.compiled(self.merge)
 
@@ -98,17 +89,6 @@ class ReplayLearner(BaseLearner[R]):
             shift = settings["has_learned"] * (old["level"] - new["level"]) / new["reward_scale"]
             for network in self.q, self.target:
                 network.head.scale_outputs(factor, shift)
-
-    def average_targets(self, tau: float) -> None:
-        """Moves their trained weights a share `tau` of the way to the online ones."""
-        for slow, fast in self._pairs:
-            if fast.trainable:
-                slow.assign(slow + tau * (fast - slow))
-
-    def copy_to_targets(self, only_statistics: bool = False) -> None:
-        for slow, fast in self._pairs:
-            if not (only_statistics and fast.trainable):
-                slow.assign(fast)
 
 
 def unit(q: Network, gamma: float) -> Scalars:

@@ -1,4 +1,4 @@
-"""The head of SAC's critic: two estimates of an action's value, over one memory."""
+"""The head of the critic of SAC and IQL: two estimates of an action's value, over one memory."""
 
 import functools
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
+from tfrl.configs.common import Config
 from tfrl.models.actions import Actions
 from tfrl.models.heads import Outputs
 from tfrl.models.mlp import MLP, linear
+from tfrl.models.network import Network
 from tfrl.specs.task import Task
 
 
@@ -34,9 +36,9 @@ class TwinQ(keras.layers.Layer):
             twin.build((None, features_shape[-1] + self.actions.continuous_size))
 
     def outputs(self, features: tf.Tensor, legal: tf.Tensor) -> Outputs:
-        return Outputs(None, functools.partial(self._values, features))
+        return Outputs(None, functools.partial(self.values, features))
 
-    def _values(
+    def values(
         self, features: tf.Tensor, action: tf.Tensor, frozen: bool = False
     ) -> list[tf.Tensor]:
         """Two `[T, B]`. `action` is as in `Actions.features`, or has probabilities for one-hots.
@@ -50,7 +52,7 @@ class TwinQ(keras.layers.Layer):
         for twin in self.twins:
             x = tf.reshape(inputs, [-1, inputs.shape[-1]])
             for i, (kernel, bias) in enumerate(zip(twin.kernels, twin.biases, strict=True)):
-                x = linear(tf.nn.relu(_layer_norm(x)) if i else x, read(kernel)) + read(bias)
+                x = linear(tf.nn.relu(layer_norm(x)) if i else x, read(kernel)) + read(bias)
             values.append(tf.reduce_sum(tf.reshape(x, [*inputs.shape[:-1], -1]) * shares, -1))
         return values
 
@@ -59,7 +61,19 @@ class TwinQ(keras.layers.Layer):
             twin.scale_outputs(factor, shift / max(self.actions.groups, 1))
 
 
-def _layer_norm(x: tf.Tensor) -> tf.Tensor:
+def critic_around(head: TwinQ, config: Config, task: Task) -> Network:
+    """The actor's memory again. Without one, the head reads the observation itself."""
+    model = config.model
+    return Network(
+        task.full,
+        model if model.has_memory else model.replace(hidden=()),
+        head,
+        normalize_observations=config.normalize_observations,
+        normalize_rewards=config.normalize_rewards,
+    )
+
+
+def layer_norm(x: tf.Tensor) -> tf.Tensor:
     """Bounds the value of an action that was never tried (Ball et al. 2023)."""
     x -= tf.reduce_mean(x, -1, keepdims=True)
     return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-5)

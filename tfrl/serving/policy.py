@@ -83,14 +83,7 @@ class Policy:
         if needs_reward and reward is None:
             raise DataError("This policy reads the last reward: pass `reward=` after an action.")
         inputs["reward"] = _number("reward", reward if needs_reward else 0.0)
-        if "target_return" in about.extra_inputs:
-            asked = about.extra_inputs["target_return"] if target_return is None else target_return
-            inputs["target_return"] = _number("target_return", asked)
-            if about.return_range and asked != self._asked:
-                self._asked = asked
-                warn_if_far(inputs["target_return"].item(), about.return_range)
-        elif target_return is not None:
-            raise ConfigError(f"`target_return` is for a Decision Transformer, not {about.algo}.")
+        inputs |= self.asked_inputs(target_return)
         explore = about.acts == "sampled" if explore is None else explore
         if explore:
             inputs["noise"] = self._random.random((1, about.noise_size), np.float32)
@@ -98,6 +91,22 @@ class Policy:
         outputs = self.run("sample" if explore else "serving_default", inputs)
         action = task.action.member([outputs[field.name][0] for field in task.action.fields])
         return action, outputs["next_state"][0]
+
+    def asked_inputs(self, target_return: float | None) -> dict[str, np.ndarray]:
+        """A Decision Transformer's further input, for one row."""
+        about = self.description
+        if "target_return" not in about.extra_inputs:
+            if target_return is not None:
+                raise ConfigError(
+                    f"`target_return` is for a Decision Transformer, not {about.algo}."
+                )
+            return {}
+        asked = about.extra_inputs["target_return"] if target_return is None else target_return
+        number = _number("target_return", asked)
+        if about.return_range and asked != self._asked:
+            self._asked = asked
+            warn_if_far(number.item(), about.return_range)
+        return {"target_return": number}
 
     def _state(self, state: Any, prev_action: Any) -> np.ndarray:
         size, task = self.description.state_size, self.description.task

@@ -4,13 +4,15 @@ import contextlib
 import math
 import statistics
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tfrl.configs.common import OfflineConfig
 from tfrl.datasets.sampling import FragmentSampler, Steps, WindowSampler
 from tfrl.sources.base import Metrics, Source
+
+_CALL_NUMBERS = 1 << 22  # Of observations, in the batches of one compiled call.
 
 
 class _Logged(Source[OfflineConfig]):
@@ -28,11 +30,11 @@ class _Logged(Source[OfflineConfig]):
         episodes = np.random.default_rng([self.seed, 5]).permutation(usable)
         share = 0.1 * (config.env is None) if config.holdout is None else config.holdout
         count = min(math.ceil(share * len(episodes)), len(episodes) - 1)
-        self._holds_out = count > 0
+        self.held_out = episodes[:count]
         return episodes[count:], episodes[:count]
 
     def update(self) -> tuple[Metrics, int]:
-        """One update's metrics, and the steps of data that it took."""
+        """One call's metrics, and the steps of data that it took."""
         raise NotImplementedError
 
     def holdout_loss(self) -> float:
@@ -52,7 +54,7 @@ class _Logged(Source[OfflineConfig]):
         return metrics | {key: statistics.fmean(x[key] for x in updates) for key in losses}
 
     def status(self) -> Metrics:
-        return {"holdout_loss": self.holdout_loss()} if self._holds_out else {}
+        return {"holdout_loss": self.holdout_loss()} if len(self.held_out) else {}
 
     def state(self) -> dict[str, Any]:
         return {"seeded": True}
@@ -113,3 +115,38 @@ class LoggedFragments(_Logged):
     def load_arrays(self, arrays: Mapping[str, np.ndarray], is_exact: bool) -> None:
         if arrays["state"].shape == self._state.shape:  # The batch's size may have been changed.
             self._state = arrays["state"]
+
+
+class LoggedBatches(_Logged):
+    """For IQL, whose learner takes many batches in one call, and carries their memory itself."""
+
+    def open(self, state: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
+        trained, _ = self.split(np.arange(len(self.steps.episodes.ends)))
+        has_memory, wanted = self.own.model.has_memory, self.config.updates_per_iteration
+        self._sampler = FragmentSampler(self.steps, trained, self.shape, self.seed, has_memory)
+        most = _CALL_NUMBERS // (self.own.batch_rows * self.policy.task.obs.width)
+        self._count = max(x for x in range(1, min(max(most, 1), 100) + 1) if wanted % x == 0)
+        if not state:
+            self.learner.observe(self.steps, 0)
+
+    def take(self) -> int:
+        return self.config.updates_per_iteration // self._count
+
+    def update(self) -> tuple[Metrics, int]:
+        no_state = np.zeros((self._count * self.own.batch_columns, 0), np.float32)
+        fragment = self._sampler.sample(self.updates, no_state, count=self._count)
+        return self.learner.update(fragment, self.stats.timesteps).metrics, fragment.count_steps()
+
+    def status(self) -> Metrics:
+        return {}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"state": self._memory.numpy()}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray], is_exact: bool) -> None:
+        if arrays["state"].shape == self._memory.shape:
+            self._memory.assign(arrays["state"])
+
+    @property
+    def _memory(self) -> Any:
+        return cast(Any, self.learner).memory

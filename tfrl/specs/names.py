@@ -49,9 +49,17 @@ def _letters(key: Any) -> str:
 
 
 class Category(int):
-    """A discrete action that was text in the log. It is its index, and prints as its `name`."""
+    """A value that was text in the log. It is its index, and also equals and prints its `name`."""
 
     name: str
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self.name == other if isinstance(other, str) else int.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return self.name != other if isinstance(other, str) else int.__ne__(self, other)
 
     def __str__(self) -> str:
         return self.name

@@ -221,7 +221,14 @@ class Layout:
     def member(self, leaves: Sequence[np.ndarray]) -> Any:
         """One action, as an environment expects it."""
         pairs = zip(self.fields, leaves, strict=True)
-        parts = [field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs]
+        return self._named([field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs])
+
+    def observation(self, leaves: Sequence[np.ndarray]) -> Any:
+        """A copy of one, as an environment gives it."""
+        pairs = zip(self.fields, leaves, strict=True)
+        return self._named([x.astype(f.space.dtype) if f.shape else x.item() for f, x in pairs])
+
+    def _named(self, parts: list[Any]) -> Any:
         for i, field in enumerate(self.fields):
             if field.categories:
                 parts[i] = Category(parts[i])

@@ -11,6 +11,7 @@ from tfrl.base.errors import ConfigError, DataError, suggest
 from tfrl.specs import spaces
 
 MASK_KEY = "action_mask"
+_OF_LOGS = "columns", "inferred_actions", "trained_on"
 OWN_KEY = "observation"  # Holds an observation that is no Dict, where other keys join it.
 
 
@@ -34,7 +35,8 @@ class Task:
     ) -> None:
         """`critic_spaces` are further keys of the observation, which the actor does not read.
 
-        `log` is for a policy that began on logged data: its `columns` and `inferred_actions`.
+        `log` is for a policy that began on logged data: its `columns`, `inferred_actions`, and
+        the checksums of what it was `trained_on`.
         `extras` name further numbers of each step, which fragments and replay then keep.
         """
         self.critic_spaces, self.log = dict(critic_spaces or {}), dict(log or {})
@@ -138,7 +140,7 @@ class Task:
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Task":
         obs, action = (spaces.from_json(value[f"{x}_space"]) for x in ("observation", "action"))
-        log = {key: value[key] for key in ("columns", "inferred_actions") if "columns" in value}
+        log = {key: value[key] for key in _OF_LOGS if key in value}
         task = cls(obs, action, log=log)
         task.behind = tuple(map(str, value.get("behind", ())))
         return task

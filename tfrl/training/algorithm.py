@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -29,8 +29,8 @@ from tfrl.specs.description import Acts, stored_acts
 from tfrl.specs.episode import EpisodeStats
 from tfrl.specs.stats import RunStats
 from tfrl.storage import checkpoint
-from tfrl.training import final_score, steady_inputs
-from tfrl.training.best import Best, env_print
+from tfrl.training import final_score, held_out, steady_inputs
+from tfrl.training.best import ESTIMATED, Best, env_print
 from tfrl.training.evaluator import (
     SAMPLED_SCORE,
     SCORE,
@@ -87,6 +87,7 @@ class Algorithm:
         self._stopped, self._learned = False, 0.0
         self._latest: dict[str, float] = {}
         self._scores: dict[str, float] = {}  # Of the weights at the last result, if there is one.
+        self._estimated: tuple[int, dict[str, float]] = -1, {}  # After so many updates.
         self.best: Best | None = None
         self.is_evaluating = False
         self.confirming: dict[str, int] = dict(state.get("confirming", {}))  # See `Ending`.
@@ -102,6 +103,7 @@ class Algorithm:
             if saved:
                 self.loop.load_arrays(saved.arrays("plan"), state["plan"])
             self._evaluator = self._make_evaluator()
+            self._held_out = self._make_held_out()
         except BaseException:
             self.stop()
             raise
@@ -171,6 +173,24 @@ class Algorithm:
         # A simulator that allows one instance is lent to the evaluation, if that needs no other.
         evaluator.open(self._env, contexts, may_borrow=most == 1 and not changes)
         return evaluator
+
+    def _make_held_out(self) -> held_out.HeldOut | None:
+        offline, source = self.config.offline, cast(Any, self.source)
+        if not (offline and offline.estimates_return and len(source.held_out)):
+            return None
+        return held_out.HeldOut(source.steps, source.held_out, self.config.seed or 0)
+
+    def estimate(self) -> dict[str, float]:
+        """The `estimate/` keys of these weights, if it holds episodes out for that."""
+        if self._held_out and self._estimated[0] != self.policies.updates:
+            self._estimated = self.policies.updates, (keys := self._held_out.keys(self.policy))
+            if keys and not self._evaluator:
+                # A policy that leaves the log has a wide interval, whatever its estimate.
+                self._scores = {ESTIMATED: keys[held_out.LOW]}
+                if self.best:
+                    self.best.offer(keys[held_out.LOW], lambda: self._copy(with_data=False))
+                    self.best.write()
+        return self._estimated[1]
 
     def _new_evaluator(self, policy: Any, cleanup: contextlib.ExitStack) -> Evaluator:
         kind = TeamEvaluator if self.team else Evaluator
@@ -267,13 +287,16 @@ class Algorithm:
             self._scores = {best.key: score}
             # These come often, so they wait in memory for the next checkpoint.
             best.offer(score, lambda: self._copy(with_data=False))
+        if self._held_out and self._held_out.is_due(self.stats.iterations):
+            result |= self.estimate()
         return result
 
     def keep_best(self, path: Path) -> None:
         """In self-play, returns say nothing of strength, so no checkpoint is the best."""
         if not self.config.is_self_play:
             is_new = not self.stats.iterations
-            self.best = Best(path, self._evaluator is not None, self.config, is_new)
+            key = "score" if self._evaluator else ESTIMATED if self._held_out else "training_score"
+            self.best = Best(path, key, self.config, is_new)
 
     @functools.cached_property
     def policy(self) -> Policy:

@@ -21,6 +21,7 @@ from tfrl.specs.description import Acts
 from tfrl.specs.stats import RunStats
 from tfrl.storage import checkpoint, migrations
 
+ESTIMATED = "estimated_score"  # The low end of an estimate on held-out episodes.
 _EPISODES = 20  # Fewer would be mostly luck, and more would lag behind the weights.
 _log = logging.getLogger("tfrl")
 
@@ -52,11 +53,12 @@ def is_same_task(config: Config, saved: checkpoint.Checkpoint, *more: str) -> bo
 
 
 class Best:
-    """Goes by evaluations if the run has them, and otherwise by its newest training episodes."""
+    """Goes by evaluations if the run has them, or else by estimates or training episodes."""
 
-    def __init__(self, path: Path, evaluates: bool, config: Config, is_new: bool) -> None:
-        """A run that `is_new` has no weights in common with an earlier best."""
-        self.path, self.key = path, "score" if evaluates else "training_score"
+    def __init__(self, path: Path, key: str, config: Config, is_new: bool) -> None:
+        """`key` names the score in a checkpoint. A run that `is_new` has no weights in common with
+        an earlier best."""
+        self.path, self.key = path, key
         self._score, self._episodes = -math.inf, 0
         self._unwritten: Callable[[Path], None] | None = None
         try:
@@ -64,12 +66,13 @@ class Best:
         except CheckpointError:  # None yet.
             return
         judged = ("evaluation_env_config", "evaluation_max_steps") * ("score" in saved.state)
+        judged += ("data", "columns", "holdout", "seed") * (ESTIMATED in saved.state)
         if is_new or not is_same_task(config, saved, *judged):
             self._set_aside(saved.state["tally"]["timesteps"])
             return
         score = saved.state.get(self.key)
         # Training returns never displace a checkpoint that was evaluated, or put there by hand.
-        unscored = -math.inf if evaluates else math.inf
+        unscored = -math.inf if key == "score" else math.inf
         self._score = score if isinstance(score, int | float) else unscored
 
     def _set_aside(self, step: int) -> None:

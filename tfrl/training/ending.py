@@ -84,6 +84,7 @@ class Ending:
 
     def _end(self, score: final_score.Score | None, final: dict[str, float]) -> dict[str, float]:
         self._cleanup.enter_context(self._algorithm.lock)  # A learner thread waits.
+        final = final | self._algorithm.estimate()
         self.has_ended, self._algorithm.final = True, final
         if score:
             self._algorithm.set_acts(score.acts)

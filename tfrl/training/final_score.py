@@ -76,20 +76,30 @@ def better_way(
 
 
 def keys(score: Score) -> dict[str, float]:
-    """What a result says of it. The interval is Student's, at 95%."""
-    returns, count = [episode.reward for episode in score.episodes], len(score.episodes)
-    mean, std = statistics.fmean(returns), statistics.stdev(returns) if count > 1 else math.nan
-    from scipy import special  # It is slow to import.
-
-    margin = float(special.stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
+    """What a result says of it."""
+    returns = [episode.reward for episode in score.episodes]
+    _, low, high = interval(returns)
     return {f"final/{key}": x for key, x in summary(score.episodes).items()} | {
-        EPISODES: count,
-        LOW: mean - margin,
-        HIGH: mean + margin,
-        "final/episode_reward_std": std,
+        EPISODES: len(returns),
+        LOW: low,
+        HIGH: high,
+        "final/episode_reward_std": _deviation(returns),
         "final/episodes_cut_off": sum(x.length >= score.max_steps for x in score.episodes),
         "final/sampled": int(score.acts == "sampled"),
     }
+
+
+def interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """The mean, and the ends of Student's interval at 95%."""
+    from scipy import special  # It is slow to import.
+
+    mean, count = statistics.fmean(values), len(values)
+    margin = float(special.stdtrit(count - 1, 0.975)) * _deviation(values) / math.sqrt(count)
+    return mean, mean - margin, mean + margin
+
+
+def _deviation(values: Sequence[float]) -> float:
+    return statistics.stdev(values) if len(values) > 1 else math.nan
 
 
 def standard_error(result: Mapping[str, float]) -> float:
@@ -98,17 +108,20 @@ def standard_error(result: Mapping[str, float]) -> float:
 
 def in_words(result: Mapping[str, float]) -> str:
     way = "sampling its actions" if result["final/sampled"] else "acting greedily"
-    # Enough digits to tell the interval's ends apart.
-    width, size = result[HIGH] - result[LOW], abs(result[MEAN])
-    digits = max(4, min(2 + math.ceil(math.log10(size / width)), 9)) if width > 0 and size else 4
-    digits = max(digits, len(str(int(size))))
-    mean, low, high = (f"{result[key]:.{digits}g}" for key in (MEAN, LOW, HIGH))
+    mean, low, high = readable(result[MEAN], result[LOW], result[HIGH])
     many = f"(95% interval {low} to {high}) on {result[EPISODES]:.0f} new episodes"
     evidence = many if result[EPISODES] > 1 else "on the one new episode that there was time for"
     text = f"The final policy scores {mean} {evidence}, {way}."
     if cut := result["final/episodes_cut_off"]:
         text += f" {cut:.0f} of them were cut off at {result['final/episode_len_max']:,.0f} steps."
     return text
+
+
+def readable(mean: float, low: float, high: float, *others: float) -> list[str]:
+    """With enough digits to tell the interval's ends apart."""
+    width, size = high - low, abs(mean)
+    digits = max(4, min(2 + math.ceil(math.log10(size / width)), 9)) if width > 0 and size else 4
+    return [f"{x:.{max(digits, len(f'{abs(x):.0f}'))}g}" for x in (mean, low, high, *others)]
 
 
 def _steps(episodes: Sequence[EpisodeStats]) -> int:

@@ -44,7 +44,7 @@ def prepare(config: Config, task: Task) -> None:
 def make_actor(policy: ResolvedPolicy) -> Any:
     """In the driver or in a worker, whose process has yet to be set up."""
     require_keras()
-    _tune_xla(policy.config)
+    tune_xla(policy.config)
     return pkgutil.resolve_name(policy.config.learner_class).make_actor(policy.config, policy.task)
 
 
@@ -57,7 +57,7 @@ def make_learner(policy: ResolvedPolicy) -> "BaseLearner[Config]":
     return cls(policy.config, make_actor(policy))
 
 
-def _tune_xla(config: Config) -> None:
+def tune_xla(config: Config) -> None:
     """Adds to XLA_FLAGS those that it lacks. XLA reads them once, when it is first used."""
     import tensorflow as tf
 

@@ -133,8 +133,8 @@ def _task(
 
 
 def _log_of(data: Episodes) -> Log:
-    longest = int((data.ends - data.starts)[data.finished].max())
-    return Log(data.source, longest, data.returns, lambda x: training_data.replay_rows(data, x))
+    lengths = (data.ends - data.starts)[data.finished].tolist()
+    return Log(data.source, lengths, data.returns, lambda x: training_data.replay_rows(data, x))
 
 
 def restore(path: str | Path, **overrides: Any) -> "Algorithm":

@@ -1,10 +1,14 @@
 """A user's own rule for acting, where a policy is expected."""
 
+import contextlib
 import inspect
 import numbers
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError, DataError
@@ -42,17 +46,28 @@ class Controller:
         for name, value in options.items():
             if value is not None and value is not False:
                 raise ConfigError(f"`{name}` is for a trained policy, not for a controller.")
-        if state is None:
-            state = self._rule() if isinstance(self._rule, type) else self._rule
-        action = state(obs)
-        try:
-            if self._layout.space.shape == (1,) and isinstance(action, numbers.Real):
-                action = [action]
-            leaves = self._layout.flatten(action)
+        leaves, state = self.wanted(obs, state)
+        with _blaming():
             for field, leaf in zip(self._layout.fields, leaves, strict=True):
                 field.check(leaf)
-        except DataError as error:
-            raise DataError(f"The controller's {error}") from None
         fields = zip(self._layout.fields, leaves, strict=True)
         bounded = [x if f.is_discrete else x.clip(f.space.low, f.space.high) for f, x in fields]
         return self._layout.member(bounded), state
+
+    def wanted(self, obs: Any, state: Any) -> tuple[list[np.ndarray], Any]:
+        """The fields of the rule's action, in or out of the space, and its state."""
+        if state is None:
+            state = self._rule() if isinstance(self._rule, type) else self._rule
+        action = state(obs)
+        if self._layout.space.shape == (1,) and isinstance(action, numbers.Real):
+            action = [action]
+        with _blaming():
+            return self._layout.flatten(action), state
+
+
+@contextlib.contextmanager
+def _blaming() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"The controller's {error}") from None

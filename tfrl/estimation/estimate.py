@@ -1,0 +1,169 @@
+"""From a policy's actions on a log to one estimate of its return, and a verdict."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from tfrl.base.errors import DataError
+from tfrl.datasets.sampling import Steps
+from tfrl.estimation import fqe, memory, support
+from tfrl.estimation.log import Log
+from tfrl.estimation.weighting import Weighting
+from tfrl.models.actions import Actions
+
+LEAST_EPISODES, MOST_STEPS = 5, 1_000_000
+_RESAMPLES = 1000
+_FEW = 20  # Effective episodes, under which an estimator says nothing.
+_MANY = 200  # From which the doubly robust one leads, since it assumes the least.
+_MOST_UNSUPPORTED = 0.02  # Of the policy's episodes.
+_VALUED_DRAWS = 4
+
+
+class Estimator(NamedTuple):
+    estimate: float
+    resampled: np.ndarray
+    effective_episodes: float
+
+    def interval(self, level: float = 0.95, less: Any = 0.0) -> np.ndarray:
+        """Of the estimate `less` another one's resamples. It widens as Student's does."""
+        tail, draws = (1 - level) / 2, self.resampled - less
+        wider = special.stdtrit(max(self.effective_episodes - 1, 2), tail) / special.ndtri(tail)
+        centre = self.estimate - np.mean(less)
+        return centre + wider * (np.quantile(draws, [tail, 1 - tail]) - draws.mean())
+
+    def plain(self) -> dict[str, float]:
+        low, high = self.interval().tolist()
+        found = {"estimate": self.estimate, "low": low, "high": high}
+        return found | {"effective_episodes": self.effective_episodes}
+
+
+def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str]]:
+    """Those of `episodes` that can be judged on, and a warning for any that are left out."""
+    data, warnings = steps.episodes, []
+    which = np.random.default_rng([seed, 0]).permutation(episodes[data.finished[episodes]])
+    if len(which) < LEAST_EPISODES:
+        raise DataError(
+            f"{data.source} has {len(which)} finished episodes, and an estimate needs at least "
+            f"{LEAST_EPISODES}. Set `episode_length` to cut long ones into several."
+        )
+    if unfinished := len(episodes) - len(which):
+        warnings.append(f"{unfinished:,} unfinished episodes are left out.")
+    fitting = np.count_nonzero(np.cumsum((data.ends - data.starts)[which]) <= MOST_STEPS)
+    if (count := max(fitting, LEAST_EPISODES)) < len(which):
+        warnings.append(f"The log is large, so a random {count:,} of its episodes are used.")
+    return Log(steps, which[:count]), warnings
+
+
+def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> dict[str, Any]:
+    """`chosen` is from `replaying`. The policy `is_seen` if it was trained on this log."""
+    estimators, unsupported, warnings = _estimators(log, chosen, seed)
+    robust = estimators.get("doubly_robust")
+    name = "doubly_robust" if robust and robust.effective_episodes >= _MANY else "fitted_q"
+    lead, logged = estimators[name], float(log.returns.mean())
+    # What follows an action that the log lacks may be as bad or as good as any logged episode.
+    margin = min(unsupported, 1.0) * np.ptp(log.returns) * np.array([-1, 1])
+    (low, high), doubts = lead.interval() + margin, []
+    if unsupported > _MOST_UNSUPPORTED:
+        doubts.append(
+            f"In about {min(unsupported, 1):.0%} of its episodes, the policy takes an action that "
+            "the log has no example of in that situation."
+        )
+    if lead.effective_episodes < _FEW:
+        doubts.append(
+            f"The estimate rests on about {lead.effective_episodes:.0f} episodes' worth of data, "
+            f"and it takes {_FEW} to tell."
+        )
+        low, high = min(low, log.returns.min()), max(high, log.returns.max())
+    for other, each in estimators.items():
+        (own_low, own_high), (lead_low, lead_high) = each.interval(), lead.interval() + margin
+        if each.effective_episodes >= _FEW and (own_low > lead_high or own_high < lead_low):
+            doubts.append(
+                f"The estimators disagree: {name} gives {lead.estimate:.4g}, and {other} "
+                f"{each.estimate:.4g}. The log may lack something that the logger saw, or its "
+                "probabilities may be wrong."
+            )
+            low, high = min(low, own_low), max(high, own_high)
+
+    # The logged mean has an error too, which the same resamples pair with the estimate's.
+    gain = lead.interval(0.99, _resampled(log, seed, _mean_of(log.returns))) + margin
+    rounding = 1e-6 * np.abs(log.returns).max()
+    verdict = "unknown"
+    if not doubts and min(gain[0], low - logged) > rounding and not is_seen:
+        verdict = "better"
+    elif not doubts and max(gain[1], high - logged) < -rounding:
+        verdict = "worse"
+    if is_seen:
+        doubts.append(
+            "The policy was trained on episodes of this log, so the estimate flatters it. Judge it "
+            "on logs that it has not seen."
+        )
+    return {
+        "estimate": lead.estimate,
+        "low": float(low),
+        "high": float(high),
+        "logged_mean": logged,
+        "verdict": verdict,
+        "estimator": name,
+        "estimators": {key: each.plain() for key, each in estimators.items()},
+        "effective_episodes": lead.effective_episodes,
+        "episodes": log.count,
+        "can_tell": not doubts,
+        "warnings": doubts + warnings,
+    }
+
+
+def _estimators(
+    log: Log, chosen: np.ndarray, seed: int
+) -> tuple[dict[str, Estimator], float, list[str]]:
+    """Also how many of the policy's steps in an episode the log has no example of, and warnings."""
+    bins, (taken, valued) = support.Bins(log, chosen), _features(log, chosen[:, :_VALUED_DRAWS])
+    summary = memory.summarize(log, bins, taken, seed)
+    found = fqe.fit(log, summary.features, taken, valued, seed)
+    each, weights = fqe.by_episode(log, found), found.weights.mean(0)
+    reached = log.before(weights, 1.0).clip(0)
+    unsupported = float(reached @ support.unsupported(bins, summary.usual)) / log.count
+
+    def estimator(of: Callable[[np.ndarray], float], episodes: float, error: Any = 0) -> Estimator:
+        noise = error * np.random.default_rng([seed, 5]).normal(size=_RESAMPLES)
+        return Estimator(of(np.ones(log.count)), _resampled(log, seed, of) + noise, episodes)
+
+    # The splits differ by what is left of the fits' errors.
+    fitted = estimator(
+        _mean_of(each.mean(0)), fqe.effective_episodes(log, weights), each.mean(1).std(ddof=1)
+    )
+    estimators, warnings = {"fitted_q": fitted}, []
+    if log.probs is not None and not log.task.continuous:
+        if gaps := np.count_nonzero(~(log.probs > 0)):
+            warnings.append(f"{gaps:,} steps have no probability above 0, so none are used.")
+        else:
+            by, q, value = Weighting(log, chosen), found.q.mean(0), found.value.mean(0)
+            estimators |= {
+                "importance_sampling": estimator(by.importance_sampling, by.effective_episodes),
+                "doubly_robust": estimator(
+                    lambda counts: by.doubly_robust(counts, q, value), by.effective_episodes
+                ),
+            }
+    return estimators, unsupported, warnings
+
+
+def _features(log: Log, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the logged actions and of the policy's: choices one-hot, and the rest standardised."""
+    actions = Actions(log.task)
+    mean, std = log.actions.mean(0), log.actions.std(0) + 1e-30
+    mean[: actions.groups], std[: actions.groups] = 0, 1
+    return actions.raw_features((log.actions - mean) / std).numpy(), actions.raw_features(
+        (chosen - mean) / std
+    ).numpy()
+
+
+def _mean_of(values: np.ndarray) -> Callable[[np.ndarray], float]:
+    return lambda counts: float(counts @ values / counts.sum())
+
+
+def _resampled(log: Log, seed: int, of: Callable[[np.ndarray], float]) -> np.ndarray:
+    """On the same resamples of whole episodes, whatever it is `of`."""
+    random = np.random.default_rng([seed, 4])
+    draws = (random.integers(log.count, size=log.count) for _ in range(_RESAMPLES))
+    return np.array([of(np.bincount(each, minlength=log.count)) for each in draws])

@@ -1,0 +1,58 @@
+"""IQL's estimate of its return, on the episodes that it holds out."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from tfrl.base.errors import DataError
+from tfrl.datasets.sampling import Steps
+from tfrl.serving.policy import Policy
+from tfrl.training.final_score import readable
+
+MEAN, LOW, HIGH = (f"estimate/episode_reward_{x}" for x in ("mean", "low", "high"))
+LOGGED, VERDICT = "estimate/logged_mean", "estimate/verdict"
+_SIGNS = {"better": 1, "unknown": 0, "worse": -1}
+_GROWTH = 3  # Of the iterations between estimates, each of which takes as long as several.
+
+
+class HeldOut:
+    def __init__(self, steps: Steps, episodes: np.ndarray, seed: int) -> None:
+        from tfrl.estimation import estimate  # It loads TensorFlow.
+
+        self._seed, self._log = seed, None
+        try:
+            self._log = estimate.log_of(steps, episodes, seed)[0]
+        except DataError:
+            logging.getLogger("tfrl").warning(
+                f"The return is not estimated, since that takes {estimate.LEAST_EPISODES} finished "
+                "episodes that are held out. Raise `holdout`, or set `episode_length`."
+            )
+
+    def is_due(self, iteration: int) -> bool:
+        return iteration > 1 and _GROWTH**40 % iteration == 0
+
+    def keys(self, policy: Policy) -> dict[str, float]:
+        from tfrl.estimation import estimate, replaying
+
+        if not self._log:
+            return {}
+        chosen = replaying.of_policy(policy, self._log, self._seed, None, None)
+        found = estimate.estimate(self._log, chosen, self._seed)
+        return {
+            MEAN: found["estimate"],
+            LOW: found["low"],
+            HIGH: found["high"],
+            LOGGED: found["logged_mean"],
+            VERDICT: _SIGNS[found["verdict"]],
+            "estimate/effective_episodes": found["effective_episodes"],
+        }
+
+
+def in_words(result: Mapping[str, float]) -> str:
+    mean, low, high, logged = readable(*(result[key] for key in (MEAN, LOW, HIGH, LOGGED)))
+    verdict = {1: "It is better", -1: "It is worse", 0: "Whether it is better is unknown"}
+    return (
+        f"On the held-out episodes, which earned {logged}, the final policy would earn about "
+        f"{mean} (95% interval {low} to {high}). {verdict[int(result[VERDICT])]}."
+    )
