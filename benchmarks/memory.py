@@ -1,8 +1,8 @@
 """Tasks that need a long memory: `python -m benchmarks.memory [TASK ...]`.
 
 Each is `tfrl train --algo=ppo --model=lru --env=...` with nothing else set; `TASK-mlp` is its
-control. Runs are kept in `--dir`, so the same command goes on where it was stopped. It needs
-`pip install popgym mazelib`.
+control, and `TASK-to-published` ends once it has the published score. Runs are kept in `--dir`,
+so the same command goes on where it was stopped. It needs `pip install popgym mazelib`.
 """
 
 import statistics
@@ -42,6 +42,7 @@ class Task(NamedTuple):
     model: str = "lru"
     env_config: dict = {}  # noqa: RUF012
     has_peer: bool = False
+    enough: float = 0.99  # The return at which the run ends.
 
 
 TASKS = {
@@ -52,6 +53,11 @@ TASKS = {
 POPGYM = list(TASKS)
 TASKS |= {f"{name}-mlp": task._replace(model="mlp", steps=300_000) for name, task in TASKS.items()}
 TASKS |= {
+    f"{name}-to-published": task._replace(enough=min(task.target, task.enough))
+    for name in POPGYM
+    if (task := TASKS[name]).target is not None
+}
+TASKS |= {
     f"TMaze{length}": Task("tfrl/TMaze-v0", 4 * 10**6, None, "lru", {"length": length})
     for length in (250, 1000)
 }
@@ -59,32 +65,28 @@ TASKS |= {
 
 def train(task, seed, run):
     config = tfrl.PPOConfig(env=task.env, env_config=task.env_config, model=task.model, seed=seed)
-    solved = {"stop_return": 0.99}
+    solved = {"stop_return": task.enough}
     if task.env_config:  # One slip in a corridor fails a sampled episode, so judge greedy ones.
         config = config.replace(evaluation_interval=25, evaluation_episodes=16)
         solved = {"stop_at": {"evaluation/episode_reward_mean": 0.99}}
     result = suite.timed_run(config, run, stop_steps=task.steps, **solved)
-    # Whether it is solved, and how to play, are decided on other episodes than are reported.
-    trial = scores(run, 10_000, 0)
-    while max(trial.values()) < 1 - MARGIN and (steps := result["curve"][-1][0]) < task.steps:
+    # Whether it is solved is decided on other episodes than are reported.
+    while (steps := result["curve"][-1][0]) < task.steps and score(run, 0) < task.enough - 0.01:
         result = suite.timed_run(config, run, stop_steps=min(2 * steps, task.steps))
-        trial = scores(run, 10_000, 0)
-    result |= scores(run, 20_000, suite.EVALUATION_SEED)
-    return result | {"final": result[max(trial, key=trial.get)]}
+    acts = tfrl.load_policy(run).description.acts
+    return result | {"final": score(run, suite.EVALUATION_SEED), "acts": acts}
 
 
-def scores(run, steps, seed):
+def score(run, seed):
+    """Of about 20,000 steps, played as the stored policy does by default."""
     policy = tfrl.load_policy(run)
     length = tfrl.evaluate(policy, 2, seed=0)["episode_len_mean"]
-    episodes = int(steps / min(max(length, 40), 1000))
-    return {
-        key: tfrl.evaluate(policy, episodes, seed=seed, explore=explore)["episode_reward_mean"]
-        for key, explore in (("greedy", False), ("sampled", True))
-    }
+    episodes = int(20_000 / min(max(length, 40), 1000))
+    return tfrl.evaluate(policy, episodes, seed=seed)["episode_reward_mean"]
 
 
 def table(directory):
-    print("| Task | Published | Greedy | Sampled | Steps | MLP |\n" + "| --- " * 6 + "|")
+    print("| Task | Published | Score | Acts | Steps | MLP |\n" + "| --- " * 6 + "|")
     means, reached = {}, []
     for name, task in TASKS.items():
         if task.model == "lru" and (runs := suite.results(directory, "tfrl", name)):
@@ -94,7 +96,8 @@ def table(directory):
             cells = [
                 [name],
                 [] if task.target is None else [f"{task.target:.3f}"],
-                *([f"{run[key]:.3f}" for run in runs] for key in ("greedy", "sampled")),
+                [f"{run['final']:.3f}" for run in runs],
+                [run["acts"] for run in runs],
                 [f"{run['curve'][-1][0] / 1e6:.2g}M" for run in runs],
                 [f"{x['final']:.3f}" for x in suite.results(directory, "tfrl", f"{name}-mlp")],
             ]

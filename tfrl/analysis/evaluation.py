@@ -91,7 +91,7 @@ def evaluate(
       DataError: `data` cannot be read, or does not fit the policy.
     """
     require_at_least(seed=(seed or 0, 0))
-    logs = DataSettings(data=data, columns=columns, **reading)
+    logs = DataSettings().replace(data=data, columns=columns, **reading)
     place = {"env": env, "env_config": env_config, "wrappers": wrappers}
     if data is not None:
         playing = {"episodes": episodes, "max_steps": max_steps, "video": video, **place}

@@ -104,7 +104,7 @@ def _mention_best(path: Path) -> None:
     with contextlib.suppress(CheckpointError):  # There may be none.
         state = checkpoint.read(path).state
         kinds = {"score": "evaluation", "training_score": "training return"}
-        for key, kind in (kinds | {ESTIMATED: "low end of an estimate"}).items():
+        for key, kind in (kinds | {ESTIMATED: "estimate"}).items():
             if key in state:
                 print(f"The checkpoint with the best {kind}, {state[key]:.4g}, is {path}.")
 

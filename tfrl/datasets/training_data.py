@@ -26,7 +26,8 @@ def load(config: Config, task: Task | None) -> tuple[Episodes, Task]:
         raise ConfigError(
             f"{config.algo} learns from logged episodes: give `data`, as --data=PATH."
         )
-    log = {"columns": {}, "inferred_actions": config.env is None} | (task.log if task else {})
+    log: dict[str, Any] = {"columns": {}, "inferred_actions": config.env is None}
+    log |= task.log if task else {}
     data, task = fitted(logs, task, config.ignore_keys)
     if data.inferred:
         _log.info("Inferred spaces: %s for observations, %s for actions.", *_spaces(task))

@@ -18,6 +18,7 @@ _RESAMPLES = 1000
 _FEW = 20  # Effective episodes, under which an estimator says nothing.
 _MANY = 200  # From which the doubly robust one leads, since it assumes the least.
 _MOST_UNSUPPORTED = 0.02  # Of the policy's episodes.
+_LEAST_FOLLOWED = 0.75  # Of them, that the weights must follow to their end.
 _VALUED_DRAWS = 4
 
 
@@ -50,7 +51,7 @@ def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str
         )
     if unfinished := len(episodes) - len(which):
         warnings.append(f"{unfinished:,} unfinished episodes are left out.")
-    fitting = np.count_nonzero(np.cumsum((data.ends - data.starts)[which]) <= MOST_STEPS)
+    fitting = int((np.cumsum((data.ends - data.starts)[which]) <= MOST_STEPS).sum())
     if (count := max(fitting, LEAST_EPISODES)) < len(which):
         warnings.append(f"The log is large, so a random {count:,} of its episodes are used.")
     return Log(steps, which[:count]), warnings
@@ -58,7 +59,7 @@ def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str
 
 def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> dict[str, Any]:
     """`chosen` is from `replaying`. The policy `is_seen` if it was trained on this log."""
-    estimators, unsupported, warnings = _estimators(log, chosen, seed)
+    estimators, unsupported, followed, warnings = _estimators(log, chosen, seed)
     robust = estimators.get("doubly_robust")
     name = "doubly_robust" if robust and robust.effective_episodes >= _MANY else "fitted_q"
     lead, logged = estimators[name], float(log.returns.mean())
@@ -70,11 +71,17 @@ def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> 
             f"In about {min(unsupported, 1):.0%} of its episodes, the policy takes an action that "
             "the log has no example of in that situation."
         )
-    if lead.effective_episodes < _FEW:
+    if is_lost := name == "fitted_q" and followed < _LEAST_FOLLOWED:
+        doubts.append(
+            "The policy leads to situations that the log hardly has, or its episodes would last "
+            "longer than the log's, so the estimate is largely a guess."
+        )
+    if is_thin := lead.effective_episodes < _FEW:
         doubts.append(
             f"The estimate rests on about {lead.effective_episodes:.0f} episodes' worth of data, "
             f"and it takes {_FEW} to tell."
         )
+    if is_lost or is_thin:
         low, high = min(low, log.returns.min()), max(high, log.returns.max())
     for other, each in estimators.items():
         (own_low, own_high), (lead_low, lead_high) = each.interval(), lead.interval() + margin
@@ -116,8 +123,9 @@ def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> 
 
 def _estimators(
     log: Log, chosen: np.ndarray, seed: int
-) -> tuple[dict[str, Estimator], float, list[str]]:
-    """Also how many of the policy's steps in an episode the log has no example of, and warnings."""
+) -> tuple[dict[str, Estimator], float, float, list[str]]:
+    """Also how many of the policy's steps in an episode the log has no example of, the share of its
+    episodes that the weights account for, and warnings."""
     bins, (taken, valued) = support.Bins(log, chosen), _features(log, chosen[:, :_VALUED_DRAWS])
     summary = memory.summarize(log, bins, taken, seed)
     found = fqe.fit(log, summary.features, taken, valued, seed)
@@ -145,7 +153,7 @@ def _estimators(
                     lambda counts: by.doubly_robust(counts, q, value), by.effective_episodes
                 ),
             }
-    return estimators, unsupported, warnings
+    return estimators, unsupported, float(weights[log.is_last].mean()), warnings
 
 
 def _features(log: Log, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -153,9 +161,8 @@ def _features(log: Log, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     actions = Actions(log.task)
     mean, std = log.actions.mean(0), log.actions.std(0) + 1e-30
     mean[: actions.groups], std[: actions.groups] = 0, 1
-    return actions.raw_features((log.actions - mean) / std).numpy(), actions.raw_features(
-        (chosen - mean) / std
-    ).numpy()
+    taken, valued = (actions.raw_features((x - mean) / std).numpy() for x in (log.actions, chosen))
+    return taken, valued
 
 
 def _mean_of(values: np.ndarray) -> Callable[[np.ndarray], float]:

@@ -21,8 +21,8 @@ from tfrl.ops.optimizer import FlatAdam
 _SPLITS = 2  # Into halves, each with a network of its own.
 _WIDTH, _BATCH, _LR, _CALL = 128, 128, 3e-3, 100
 _BLOCK = 4096  # Rows whose features are held at a time.
-_RIDGE = 0.1  # In rows, pulling the weights towards 1.
-_FAINT = 0.01  # The mean square under which a mix of the features counts for little.
+_RIDGE = 0.01  # Pulls the weights towards 1.
+_FAINT = 0.1  # The mean square under which a mix of the features counts for little.
 
 
 class Fit(NamedTuple):
@@ -133,29 +133,27 @@ def _read(
         return [np.mean(parts, 0)[:, : len(rows)] for parts in zip(*each, strict=True)]
 
     q, value, shares = np.zeros((3, count, log.size))
-    spread = flow = lack = 0.0
+    size = 2 * _WIDTH + 1
+    (spread, flow), lack = np.zeros((2, count, size, size)), np.zeros((count, size))
     for rows in blocks:
         after = (rows + 1) % log.size
         q[:, rows], own = at(rows, taken[rows, None])
         value[:, after], next_ones = at(after, chosen[after])
-        lack += next_ones.sum(1, dtype=float) - own.sum(1, dtype=float)
+        lack += (next_ones.sum(1, dtype=float) - own.sum(1, dtype=float)) / log.size
         own, next_ones = own.astype(float), next_ones * ~log.is_last[rows, None]
         spread += own.mT @ own / log.size
         flow += (own - next_ones).mT @ own / log.size
-    factors = [_balancing(*each, log.size) for each in zip(spread, flow, lack, strict=True)]
+    # The longer an episode, the larger the error of a value that a small imbalance lets through.
+    factors = _balancing(spread, flow, lack[..., None], _RIDGE / log.size / log.lengths.mean())
     for rows in blocks:
-        shares[:, rows] = (
-            1 + (at(rows, taken[rows, None])[1] @ np.array(factors)[..., None])[..., 0]
-        )
+        shares[:, rows] = 1 + (at(rows, taken[rows, None])[1] @ factors)[..., 0]
     return q, value, shares
 
 
-def _balancing(spread: np.ndarray, flow: np.ndarray, lack: np.ndarray, size: int) -> np.ndarray:
+def _balancing(spread: np.ndarray, flow: np.ndarray, lack: np.ndarray, ridge: float) -> np.ndarray:
     """Factors on the features, for weights under which as much of each feature enters the policy's
-    steps as leaves the logged ones. With weights of 1, the sum of each falls short by `lack`."""
+    steps as leaves the logged ones. With weights of 1, the mean of each falls short by `lack`."""
     sizes, axes = np.linalg.eigh(spread)
-    whiten = axes / np.sqrt(np.maximum(sizes, 0) + _FAINT)
-    flow, lack = whiten.T @ flow @ whiten, whiten.T @ lack / size
-    return whiten @ np.linalg.solve(
-        flow.T @ flow + _RIDGE / size * np.eye(len(lack)), flow.T @ lack
-    )
+    whiten = axes / np.sqrt(np.maximum(sizes[:, None], 0) + _FAINT)
+    flow, lack = whiten.mT @ flow @ whiten, whiten.mT @ lack
+    return whiten @ np.linalg.solve(flow.mT @ flow + ridge * np.eye(flow.shape[1]), flow.mT @ lack)

@@ -27,7 +27,10 @@ from tfrl.ops.optimizer import FlatAdam
 
 _UNITS, _WIDTH, _ROWS, _LONGEST = 32, 64, 512, 128
 _LR, _MOST_UPDATES, _PATIENCE = 3e-3, 1500, 250
-_LEAST_GAIN, _ERRORS = 0.002, 3  # For the memory to count: in a loss, and in its standard errors.
+# The memory counts if it lowers a loss by this much, and by so many standard errors. What only the
+# logger remembers does not change what an action leads to.
+_LEAST_GAINS = {"logged": math.inf, "chosen": 0.02, "reward": 0.003, "end": 0.02, "change": 0.01}
+_ERRORS = 3
 
 
 class Summary(NamedTuple):
@@ -67,15 +70,15 @@ class Predictor(keras.layers.Layer):
         self.built = True
 
     def call(self, rows: Rows, state: tf.Tensor) -> dict[str, tf.Tensor]:
-        """`losses` and `usual` are `[T, B, 2, ...]`, for two passes: without and with the memory."""
+        """`losses` and `usual` are `[T, B, 2, ...]`: without the memory, and with it."""
         seen = self.encoder(rows.obs)
         now = tf.concat([self.embed(seen[:-1]), rows.clock], -1)
         memory = self.core(self.write(tf.concat([now, rows.past], -1)), rows.is_first, state)[0]
-        # The same layers, as if every step were an episode's first, so that both passes are as deep.
+        # As if every step were an episode's first, so that both passes are equally deep.
         alone = self.write(tf.concat([now, tf.zeros_like(rows.past)], -1))
         alone = tf.reshape(alone, [1, -1, _WIDTH])
         alone = self.core(alone, tf.ones(alone.shape[:2], bool), tf.zeros([alone.shape[1], _UNITS]))
-        passes = [tf.reshape(alone[0], memory.shape), 0.0], [memory, 1.0]
+        passes = (tf.reshape(alone[0], memory.shape), 0.0), (memory, 1.0)
         x = tf.stack([tf.concat([now, x, flag + 0 * x[..., :1]], -1) for x, flag in passes], 2)
 
         size = len(self.exists)
@@ -137,14 +140,14 @@ def summarize(log: Log, bins: Bins, taken: np.ndarray, seed: int) -> Summary:
             state = outputs["memory"][-1]
         return found
 
-    learn, best, best_at, least = Compiled(learn), {}, 0, math.inf
+    compiled, best, best_at, least = Compiled(learn), dict[str, np.ndarray](), 0, math.inf
     count = int(np.clip(2**22 // (_ROWS * log.task.obs.width), 1, 25))  # Updates in a call.
     memory, done = np.zeros((log.size, _UNITS), np.float32), 0
     while done < min(_MOST_UPDATES, best_at + _PATIENCE):
         for _ in range(calls := math.ceil(max(25, log.size / 500) / count)):
             first = random.choice(origins, (count, width))
             rows = first + np.arange(length)[:, None, None]  # [T, count, B]
-            learn(windows(rows), memory[first - 1], np.float32(rows < held_from))
+            compiled(windows(rows), memory[first - 1], np.float32(rows < held_from))
         found, done = read(), done + calls * count
         memory, loss = found["memory"], found["losses"][held_from:].mean(0).min(0).sum()
         if loss < least - 1e-3 or not best:
@@ -159,7 +162,7 @@ def _gains(log: Log, losses: np.ndarray, held_from: int) -> bool:
     """Whether the memory lowers any one loss on the episodes from `held_from` on."""
     gains = log.totals(losses[:, 0] - losses[:, 1])[held_from:] / log.lengths.mean()
     error = gains.std(0) / math.sqrt(max(len(gains) - 1, 1))
-    return bool((gains.mean(0) > np.maximum(_LEAST_GAIN, _ERRORS * error)).any())
+    return bool((gains.mean(0) > np.maximum([*_LEAST_GAINS.values()], _ERRORS * error)).any())
 
 
 def _rows(log: Log, bins: Bins, taken: np.ndarray) -> Rows:

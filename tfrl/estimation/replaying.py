@@ -55,7 +55,7 @@ def of_rule(rule: Any, log: Log, seed: int) -> np.ndarray:
 
     with Stream(seed, 0):
         draws = [once(), once()]
-        is_random = not np.array_equal(*draws)
+        is_random = not np.array_equal(draws[0], draws[1])
         draws = draws + [once() for _ in range(_draws(log) - 2)] if is_random else draws[:1]
     if not np.isfinite(chosen := np.stack(draws, 1)).all():
         raise DataError("The controller gave an action that is not a finite number.")

@@ -185,10 +185,9 @@ class Algorithm:
         if self._held_out and self._estimated[0] != self.policies.updates:
             self._estimated = self.policies.updates, (keys := self._held_out.keys(self.policy))
             if keys and not self._evaluator:
-                # A policy that leaves the log has a wide interval, whatever its estimate.
-                self._scores = {ESTIMATED: keys[held_out.LOW]}
+                self._scores = {ESTIMATED: keys[held_out.MEAN]}
                 if self.best:
-                    self.best.offer(keys[held_out.LOW], lambda: self._copy(with_data=False))
+                    self.best.offer(keys[held_out.MEAN], lambda: self._copy(with_data=False))
                     self.best.write()
         return self._estimated[1]
 

@@ -21,7 +21,7 @@ from tfrl.specs.description import Acts
 from tfrl.specs.stats import RunStats
 from tfrl.storage import checkpoint, migrations
 
-ESTIMATED = "estimated_score"  # The low end of an estimate on held-out episodes.
+ESTIMATED = "estimated_score"  # On held-out episodes.
 _EPISODES = 20  # Fewer would be mostly luck, and more would lag behind the weights.
 _log = logging.getLogger("tfrl")
 
