@@ -54,6 +54,7 @@ nav:
       - pictures.md
       - several-agents.md
       - offline-data.md
+      - evidence.md
       - experiments.md
       - monitoring.md
       - long-runs.md

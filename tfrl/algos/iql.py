@@ -24,7 +24,7 @@ from tfrl.ops.weights import seeded
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
 
-_MOST_WEIGHT = 100.0
+_MOST_WEIGHT, _DOUBT = 100.0, 6.0
 
 
 class ValueAndTwinQ(TwinQ):
@@ -112,14 +112,17 @@ class IQLLearner(BaseLearner[IQLSettings]):
         # Where the log lacks what followed, that is worth the mean, which is 0 in these units.
         later = tf.where(terminated | rows.extras[UNKNOWN][1:], 0.0, outputs.value[1:])
         target = tf.stop_gradient(rewards + settings["gamma"] * later)
-        critic_loss = 0.5 * tf.add_n([tf.square(q - target) for q in outputs.others["q"].value])
+        first, second = outputs.others["q"].value
+        critic_loss = 0.5 * (tf.square(first - target) + tf.square(second - target))
 
         advantage = batch.targets["slow_q"] - outputs.value[:-1]
         share = tf.where(advantage > 0, config.expectile, 1 - config.expectile)
         vf_loss = share * tf.square(advantage)
 
-        size = losses.moments(tf.stop_gradient(advantage), batch.mask, 1e-12)[1]
-        exponent = config.advantage_weight * tf.stop_gradient(advantage) / size
+        # The more the critics disagree, the more of an advantage is noise, and the less it counts.
+        size = losses.moments(advantage, batch.mask, 1e-12)[1]
+        doubt = _DOUBT * losses.masked_mean(tf.abs(first - second), batch.mask)
+        exponent = tf.stop_gradient(config.advantage_weight * advantage / (size + doubt))
         weights = tf.exp(tf.minimum(exponent, math.log(_MOST_WEIGHT)))
         weights /= losses.masked_mean(weights, batch.mask) + 1e-12
         policy_loss = -weights * outputs.policy.log_prob(rows.action[:-1])

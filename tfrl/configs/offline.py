@@ -57,9 +57,10 @@ class IQLSettings(_Fitted, TwinCritics):
     expectile: Annotated[Float, pydantic.Field(ge=0.5, lt=1)] = 0.8
     """A state's value is this expectile of its logged actions' values. 0.5 gives the value of the
     logging policy, and nearly 1 that of its best actions."""
-    advantage_weight: Weight = 2.0
+    advantage_weight: Weight = 3.0
     """A logged action is imitated with the weight `exp(advantage_weight * advantage)`, where the
-    advantage is in standard deviations. 0 clones the log."""
+    advantage is in standard deviations, and shrinks where the critics disagree. 0 clones the
+    log."""
     updates_per_iteration: Count = 1000
 
     @property

@@ -64,7 +64,8 @@ def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> 
     name = "doubly_robust" if robust and robust.effective_episodes >= _MANY else "fitted_q"
     lead, logged = estimators[name], float(log.returns.mean())
     # What follows an action that the log lacks may be as bad or as good as any logged episode.
-    margin = min(unsupported, 1.0) * np.ptp(log.returns) * np.array([-1, 1])
+    room = np.array([log.returns.min(), log.returns.max()]) - lead.estimate
+    margin = min(unsupported, 1.0) * room.clip([-np.inf, 0], [0, np.inf])
     (low, high), doubts = lead.interval() + margin, []
     if unsupported > _MOST_UNSUPPORTED:
         doubts.append(

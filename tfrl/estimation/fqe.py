@@ -19,7 +19,7 @@ from tfrl.ops.compiling import Compiled, repeat
 from tfrl.ops.optimizer import FlatAdam
 
 _SPLITS = 2  # Into halves, each with a network of its own.
-_WIDTH, _BATCH, _LR, _CALL = 128, 128, 3e-3, 100
+_WIDTH, _BATCH, _LR, _CALL = 128, 128, 2e-3, 100
 _BLOCK = 4096  # Rows whose features are held at a time.
 _RIDGE = 0.01  # Pulls the weights towards 1.
 _FAINT = 0.1  # The mean square under which a mix of the features counts for little.
@@ -61,11 +61,15 @@ def fit(log: Log, states: np.ndarray, taken: np.ndarray, chosen: np.ndarray, see
     level = (np.bincount(log.t, to_go) / np.bincount(log.t))[log.t]
     unit = (to_go - level).std() or 1.0
     rewards = (log.rewards + log.after(level) - level) / unit
+    # No value is beyond the extremes of the rewards, times the most or the fewest steps left.
+    left = np.stack([log.t.max() - log.t + 1, log.lengths.min() - log.t]).clip(1)
+    reach = np.concatenate([left * log.rewards.min(), left * log.rewards.max()])
+    bounds = (np.stack([reach.min(0), reach.max(0)], 1) - level[:, None]) / unit
     halves = np.array([random.permutation(log.count) % 2 == 0 for _ in range(_SPLITS)])
     is_trained = np.concatenate([halves, ~halves])[:, log.episode]
     with weights.seeded(seed):
         networks = Networks(len(is_trained), states.shape[1] + taken.shape[1])
-    _train(networks, log, (states, taken, chosen, rewards), is_trained, random)
+    _train(networks, log, (states, taken, chosen, rewards, bounds), is_trained, random)
     q, value, shares = _read(networks, log, states, taken, chosen)
 
     def held_out(each: np.ndarray) -> np.ndarray:
@@ -92,11 +96,13 @@ def _train(
     networks: Networks, log: Log, data: Any, is_trained: np.ndarray, random: np.random.Generator
 ) -> None:
     optimizer = FlatAdam(networks, _LR, None)
-    states, taken, chosen, rewards = data
+    states, taken, chosen, rewards, bounds = data
 
-    def learn(now: Any, later: Any, paid: Any, goes_on: Any, lr: Any) -> Any:
+    def learn(now: Any, later: Any, paid: Any, ends: Any, lr: Any) -> Any:
         def step(i: tf.Tensor) -> Any:
-            target = paid[i] + goes_on[i] * networks.call(later[i])[0]
+            target = paid[i] + tf.clip_by_value(
+                networks.call(later[i])[0], *tf.unstack(ends[i], axis=-1)
+            )
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean(tf.square(networks.call(now[i])[0] - target))
             return optimizer.apply(weights.flatten(tape.gradient(loss, optimizer.weights)), lr), ()
@@ -104,18 +110,19 @@ def _train(
         return repeat(step, _CALL)[0]
 
     compiled, own = Compiled(learn), [np.flatnonzero(each) for each in is_trained]
-    # A value takes some tens of updates to move back one step.
+    # A value takes about a hundred updates to move back one step.
     updates = np.clip(
-        max(40 * np.quantile(log.lengths, 0.9), log.size / 40),
+        max(100 * np.quantile(log.lengths, 0.9), log.size / 40),
         300,
-        8000,
+        16_000,
     )
     for lr in np.linspace(_LR, 0, round(updates / _CALL), endpoint=False, dtype=np.float32):
         rows = np.stack([random.choice(each, (_CALL, _BATCH)) for each in own], 1)
         after, draw = (rows + 1) % log.size, random.integers(chosen.shape[1], size=rows.shape)
         now = np.concatenate([states[rows], taken[rows]], -1)
         later = np.concatenate([states[after], chosen[after, draw]], -1)
-        compiled(now, later, np.float32(rewards[rows]), np.float32(~log.is_last[rows]), lr)
+        ends = bounds[after] * ~log.is_last[rows, None]
+        compiled(now, later, np.float32(rewards[rows]), np.float32(ends), lr)
 
 
 def _read(
