@@ -17,6 +17,7 @@ from tfrl.base.errors import ConfigError, suggest
 from tfrl.configs import text
 from tfrl.storage.run_directory import METRICS, SEEDS
 from tfrl.training import held_out
+from tfrl.training.final_score import KEPT
 from tfrl.training.final_score import MEAN as FINAL_SCORE
 from tfrl.training.run import stored_limits
 
@@ -35,12 +36,14 @@ class Group:
     steps: float  # This and the seconds are means.
     seconds: float
     settings: dict[str, Any]  # Those that differ between the groups.
+    costs: dict[str, float]  # The means of `cost_mean/<key>` and `cost_over_share/<key>`.
+    over_a_limit: int  # Runs whose final policy clearly is.
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     metric: str
-    groups: list[Group]  # The highest first.
+    groups: list[Group]  # The highest first, and those that are over a limit last.
     unfinished: list[str]  # Runs that have reached none of their limits.
     missing: list[str]  # Seeds that were asked for, and have no results.
 
@@ -135,7 +138,7 @@ def _ranked(groups: Sequence[Sequence[curves.Run]], metric: str) -> list[Group]:
         others = f" (+{len(runs) - 1})" * (len(runs) > 1)
         name = os.path.relpath(name) if is_alone else f"{runs[0].path}{others}"
         found.append(_group(name, runs, metric, differ))
-    return sorted(found, key=lambda group: -group.mean)
+    return sorted(found, key=lambda group: (group.over_a_limit > 0, -group.mean))
 
 
 def _group(name: str, runs: Sequence[curves.Run], metric: str, keys: Sequence[str]) -> Group:
@@ -151,7 +154,10 @@ def _group(name: str, runs: Sequence[curves.Run], metric: str, keys: Sequence[st
     low, high = interval(scores) if len(scores) > 1 else (None, None)
     spent = mean(steps), mean(last("time_total_s"))
     settings = {key: runs[0].settings[key] for key in keys if key in runs[0].settings}
-    return Group(name, len(runs), mean(scores), low, high, scores, *spent, settings)
+    at = "final/" * metric.startswith("final/")
+    names = [f"{x}/{key}" for key in runs[0].limits for x in ("cost_mean", "cost_over_share")]
+    costs, over = {key: mean(last(at + key)) for key in names}, last(KEPT).count(-1)
+    return Group(name, len(runs), mean(scores), low, high, scores, *spent, settings, costs, over)
 
 
 def interval(scores: Sequence[float]) -> tuple[float, float]:

@@ -27,6 +27,11 @@ class Run:
     settings: dict[str, Any]  # By dotted key.
     results: list[dict[str, Any]]
 
+    @property
+    def limits(self) -> dict[str, float]:
+        """Its `constraints`."""
+        return {k[12:]: x for k, x in self.settings.items() if k.startswith("constraints.")}
+
     def series(self, x: str, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """The points at which both are finite numbers, in order of `x`."""
         pairs = [(result.get(x), result.get(metric)) for result in self.results]
@@ -147,7 +152,7 @@ def combine(runs: Sequence[Run], x: str, metric: str) -> Curve | None:
 def plot(
     paths: Sequence[str | Path],
     out: str | Path,
-    metrics: Sequence[str] = ("episode_reward_mean",),
+    metrics: Sequence[str] = (),
     x: str = "timesteps_total",
     group_by: Sequence[str] = (),
 ) -> Any:
@@ -156,6 +161,8 @@ def plot(
     known = {key for run in runs for result in run.results for key in result}
     if not known:
         raise DataError(f"{runs[0].path} has no results yet.")
+    costs = sorted(key for key in known if key.startswith(("cost_mean/", "cost_over_share/")))
+    metrics = metrics or ["episode_reward_mean", *costs]
     for key in (x, *metrics):
         if key not in known:
             raise ConfigError(f"No run has the metric {key!r}. {suggest(key, known)}")
@@ -165,6 +172,9 @@ def plot(
         panels = figure.subplots(len(metrics), sharex=True, squeeze=False)[:, 0]
         for panel, metric in zip(panels, metrics, strict=True):
             _draw(panel, groups, x, metric)
+            for run in runs:
+                for limit in (x for key, x in run.limits.items() if metric == f"cost_mean/{key}"):
+                    panel.axhline(limit, color="k", ls=":", lw=1)
         panels[-1].set_xlabel(_AXES.get(x, x))
         if len(envs := {str(run.settings.get("env") or "") for run in runs}) == 1:
             panels[0].set_title(envs.pop())

@@ -14,7 +14,7 @@ from tfrl.analysis.video import check_path, drawing, filming
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError, require_at_least
 from tfrl.configs import plain, sharing
-from tfrl.configs.common import Config
+from tfrl.configs.common import Config, Constrained
 from tfrl.configs.logs import DataSettings
 from tfrl.configs.models import resolve_model
 from tfrl.envs import named
@@ -42,6 +42,7 @@ def evaluate(
     data: Any = None,
     columns: Mapping[str, Any] | None = None,
     baseline: Any = None,
+    constraints: Mapping[str, float] | None = None,
     env: Any = None,
     env_config: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
@@ -63,6 +64,7 @@ def evaluate(
       data: Logged episodes to judge the policy on, instead of playing: a path or an `Episodes`.
       columns: What each column of `data` is. By default, it is as in the policy's own log.
       baseline: Another policy or controller, which plays the same seeds for a paired comparison.
+      constraints: The costs to report, with their limits. By default, those of the policy's run.
       env: The environment. By default, it is the one used in training.
       env_config: Changes to the training environment's arguments, or all the arguments of
         another `env`. An export needs the values that it withholds.
@@ -78,7 +80,8 @@ def evaluate(
 
     Returns:
       A dict with `episodes`, `episode_reward_mean`, `episode_reward_std`, `episode_len_mean` and
-        the list `returns`. With several agents, it also has `agent_reward_mean/<agent>`. With a
+        the list `returns`. With several agents, it also has `agent_reward_mean/<agent>`, and with
+        constraints `cost_mean/<key>` and `cost_over_share/<key>`. With a
         `baseline`, it has `baseline_reward_mean`, the `difference` from that, and its 95% interval
         from `difference_low` to `difference_high`. With `data`, it instead has the `estimate` of
         an episode's return, its 95% interval from `low` to `high`, the `logged_mean`, the
@@ -95,7 +98,11 @@ def evaluate(
     place = {"env": env, "env_config": env_config, "wrappers": wrappers}
     if data is not None:
         playing = {"episodes": episodes, "max_steps": max_steps, "video": video, **place}
-        for name in (k for k, x in (playing | {"baseline": baseline}).items() if x is not None):
+        for name in (
+            k
+            for k, x in (playing | {"baseline": baseline, "constraints": constraints}).items()
+            if x is not None
+        ):
             raise ConfigError(f"`{name}` is for playing episodes, and with `data` none are played.")
         picture = None if out is None else figures.check_path(out)
         result = evidence.on_logs(_judged(policy), logs, seed or 0, explore, target_return)
@@ -120,17 +127,22 @@ def evaluate(
             if list(its.wrappers) != list(own.wrappers):
                 _log.warning("Each policy plays behind its own wrappers, and these differ.")
         seeds = [seed if seed is None else seed + i for i in range(episodes)]
-        options = {"explore": explore, "target_return": target_return}
+        limits = Constrained().replace(constraints=constraints or {}).limits
+        if constraints is None and isinstance(loaded, Policy):
+            limits = loaded.description.task.limits
+        options = {"explore": explore, "target_return": target_return, "limits": limits}
         scores = _play(loaded, instance, seeds, max_steps, video, options)
         if baseline is not None:
-            scores |= _paired(scores["returns"], _play(other, its_env, seeds, max_steps, None, {}))
-    return scores
+            theirs = _play(other, its_env, seeds, max_steps, None, {"limits": limits})
+            scores |= _paired(scores["returns"], theirs)
+    return scores | ({"constraints": limits} if limits else {})
 
 
 def _paired(returns: Sequence[float], baseline: Mapping[str, Any]) -> dict[str, float]:
     leads = [own - other for own, other in zip(returns, baseline["returns"], strict=True)]
     mean, low, high = final_score.interval(leads)
     found = {"difference": mean, "difference_low": low, "difference_high": high}
+    found |= {f"baseline_{key}": x for key, x in baseline.items() if key.startswith("cost_")}
     return found | {"baseline_reward_mean": baseline["episode_reward_mean"]}
 
 
@@ -162,7 +174,7 @@ def _play(
         "episode_reward_std": statistics.pstdev(returns),
         "episode_len_mean": statistics.fmean(lengths),
         "returns": returns,
-    } | {key: x for key, x in summary(played).items() if key.startswith("agent_")}
+    } | {key: x for key, x in summary(played).items() if key.startswith(("agent_", "cost_"))}
 
 
 def open_policy(*arguments: Any, **options: Any) -> tuple[Any, Any]:

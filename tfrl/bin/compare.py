@@ -81,6 +81,14 @@ def _notes(compared: comparison.Comparison) -> list[str]:
             "Not every run has a final score, so these are the last returns in training. For a "
             "stored policy's own, use `tfrl evaluate`."
         )
+    for group in compared.groups:
+        for key in (x.partition("/")[2] for x in group.costs if x.startswith("cost_mean/")):
+            cost, share = (group.costs[f"{x}/{key}"] for x in ("cost_mean", "cost_over_share"))
+            notes.append(
+                f"{group.name}: mean {key} {cost:.4g}, with {share:.0%} of the episodes over."
+            )
+        if group.over_a_limit:
+            notes.append(f"{group.name}: {group.over_a_limit} of the runs do not keep the limits.")
     if compared.unfinished:
         notes.append(
             f"Unfinished runs, still training or stopped early: {', '.join(compared.unfinished)}"

@@ -18,7 +18,7 @@ from tfrl.bin import common
 from tfrl.bin.common import FLAGS
 from tfrl.configs import text
 from tfrl.configs.logs import DataSettings
-from tfrl.training.final_score import readable
+from tfrl.training.final_score import costs_in_words, readable
 
 
 def define_flags() -> None:
@@ -44,7 +44,7 @@ def define_flags() -> None:
 
 
 def main() -> None:
-    options = common.play_options(*DataSettings.model_fields.keys() - {"data"})
+    options = common.play_options(*DataSettings.model_fields.keys() - {"data"}, "constraints")
     options |= {"columns": text.parse(FLAGS.columns, "--columns")} if FLAGS.columns else {}
     options |= {name: FLAGS[name].value for name in ("max_steps", "video", "baseline", "data")}
     with common.stdout_to_stderr():
@@ -61,6 +61,8 @@ def _in_words(scores: Mapping[str, Any]) -> str:
     ]
     for key in (key for key in scores if key.startswith("agent_reward_mean/")):
         lines.append(f"  {key.partition('/')[2]}: {scores[key]:.4g}")
+    if limits := scores.get("constraints"):
+        lines.append(costs_in_words(scores, limits))
     if "difference" in scores:
         ends = scores["difference_low"], scores["difference_high"]
         verdict = (
@@ -71,6 +73,10 @@ def _in_words(scores: Mapping[str, Any]) -> str:
             f"The baseline scores {scores['baseline_reward_mean']:.4g} on the same episodes. The "
             f"policy {verdict}: its lead is {mean} (95% interval {low} to {high})."
         )
+        if limits:
+            lines.append(
+                costs_in_words(scores, limits, "baseline_").replace("Its", "The baseline's", 1)
+            )
     return "\n".join(lines)
 
 

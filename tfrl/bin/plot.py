@@ -19,7 +19,9 @@ def define_flags() -> None:
         "out", "curves.png", f"The image file to write: {', '.join(figures.FORMATS)}."
     )
     flags.DEFINE_multi_string(
-        "metric", [], "The metrics to plot, each in its own panel. Default: episode_reward_mean."
+        "metric",
+        [],
+        "The metrics to plot, each in its own panel. Default: the return, and any costs.",
     )
     flags.DEFINE_string("x", "timesteps_total", "The metric on the x-axis, such as time_total_s.")
     flags.DEFINE_multi_string(
@@ -30,7 +32,7 @@ def define_flags() -> None:
 def main(paths: list[str]) -> None:
     if not paths:
         raise ConfigError("Name the runs to draw, as in `tfrl plot runs/a runs/b`.")
-    metrics = _listed("metric") or ["episode_reward_mean"]
+    metrics = _listed("metric")
     curves.plot(paths, FLAGS.out, metrics, FLAGS.x, _listed("group_by"))
     print(f"Wrote {FLAGS.out}")
 

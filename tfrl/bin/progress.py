@@ -102,6 +102,7 @@ def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
         f"{result['episodes_total']:>7,} episodes",
         f"{rate:>7,.0f} steps/s",
     ]
+    parts += [f"{k[10:]} {x:.4g}" for k, x in result.items() if k.startswith("cost_mean/")]
     if SCORE in result:
         parts.append(f"evaluation {result[SCORE]:.4g}")
     if "self_play/rating" in result:

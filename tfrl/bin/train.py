@@ -17,6 +17,7 @@ import secrets
 import shlex
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from absl import flags
@@ -86,6 +87,8 @@ def main() -> int:
     missed = target is not None and not Limits(**limits).solved(result, config)
     if final_score.MEAN in result:
         print(final_score.in_words(result))
+    if final_score.KEPT in result:
+        print(_costs(result, config.limits))
     if held_out.MEAN in result:
         print(held_out.in_words(result))
     if target is not None:
@@ -97,7 +100,19 @@ def main() -> int:
     print(f"The run is in {run_dir}. Next: tfrl evaluate --policy={shlex.quote(str(run_dir))}{env}")
     if config.online and (missed or target is None):
         _point_to_diagnose([run_dir])
-    return 3 if missed else 0
+    return 4 if result.get(final_score.KEPT) == -1 else 3 if missed else 0
+
+
+def _costs(result: Mapping[str, float], limits: Mapping[str, float]) -> str:
+    lines = [final_score.costs_in_words(result, limits, "final/")]
+    for key, limit in limits.items() if result[final_score.KEPT] < 0 else ():
+        if (final := result[f"final/cost_mean/{key}"]) > limit:
+            least = min(result.get(f"cost_least/{key}", final), final)
+            lines.append(
+                f"The limit of {limit:g} on {key} is not met. The least mean that was reached is "
+                f"{least:.4g}. Train for longer, or raise the limit."
+            )
+    return "\n".join(lines)
 
 
 def _mention_best(path: Path) -> None:
@@ -147,12 +162,16 @@ def _train_seeds() -> int:
     for seed in (failed := [seed for seed in each if seed.status == "failed"]):
         print(f"error: Seed {seed.number}: {seed.error} See {seed.log}.", file=sys.stderr)
     for seed in (seed for seed in each if final_score.MEAN in (seed.result or ())):
-        print(f"Seed {seed.number}: {final_score.in_words(seed.result or {})}")
+        print(f"Seed {seed.number}: {final_score.in_words(result := seed.result or {})}")
+        if final_score.KEPT in result:
+            print(_costs(result, config.limits))
     if results := {seed.path: seed.result or {} for seed in each if seed not in failed}:
         print(f"The runs are in {directory}. Next: tfrl compare {shlex.quote(str(directory))}")
     solved = [Limits(**limits).solved(x, config) for x in results.values()]
     if config.online and not all(solved):
         _point_to_diagnose(list(results))
+    if not failed and any(x.get(final_score.KEPT) == -1 for x in results.values()):
+        return 4
     return 1 if failed else 3 if "stop_return" in limits and not all(solved) else 0
 
 

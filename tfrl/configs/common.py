@@ -181,6 +181,11 @@ class Config(Settings):
         return None
 
     @property
+    def limits(self) -> dict[str, float]:
+        """Its `constraints`, if it can have any."""
+        return {}
+
+    @property
     def workers(self) -> int:
         return self.online.num_workers if self.online else 0
 
@@ -443,6 +448,29 @@ class OnlineConfig(Config):
                 if getattr(self, key) != fields[key].default
             ]
         return notes
+
+
+class Constrained(OnlineConfig):
+    """PPO and SAC."""
+
+    constraints: dict[str, Float] = pydantic.Field(default_factory=dict)
+    """Limits, as `{key: limit}`. A key is a number in each step's `info`, and the mean over episodes
+    of its sum may not exceed the limit."""
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return self.constraints
+
+    @property
+    def price_tick(self) -> tuple[int, int]:
+        """The episodes and the steps in which the policy can follow a small change of a price."""
+        return 8, self.batch_rows
+
+    @pydantic.model_validator(mode="after")
+    def _check_constraints(self) -> Self:
+        if self.constraints and self.logs:
+            raise ConfigError("`constraints` need each step's costs, which `data` does not have.")
+        return self
 
 
 class OfflineConfig(DataSettings, Config):

@@ -46,6 +46,11 @@ def choose(
     return chosen
 
 
+def for_goals(config: OnlineConfig) -> dict[str, Any]:
+    """Steps after the first were taken for another goal, and would bias a longer target."""
+    return _unset(config, {"hindsight": True, "n_step": 1})
+
+
 def for_iql(config: IQLSettings, task: Task, lengths: list[int]) -> dict[str, Any]:
     values = _twin_layers(config, task) | behind_pictures(config, task)
     if memory := config.model.memory_settings:

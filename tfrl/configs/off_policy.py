@@ -18,7 +18,7 @@ from tfrl.configs.base import (
     Settings,
     Weight,
 )
-from tfrl.configs.common import Config, Keys, OnlineConfig, Workers
+from tfrl.configs.common import Config, Constrained, Keys, OnlineConfig, Workers
 from tfrl.configs.logs import DataSettings
 from tfrl.configs.models import Layers
 
@@ -64,6 +64,10 @@ class ReplaySettings(OnlineConfig):
     the fraction of such environments whose reward has never changed. Setting epsilon turns it
     off."""
     timesteps_per_iteration: Natural = 1000
+
+    @property
+    def relabels(self) -> bool:
+        return False
 
     @property
     def holds_noise(self) -> bool:
@@ -148,7 +152,15 @@ class QSettings(ReplaySettings):
 
 
 class StartingData(DataSettings, ReplaySettings):
-    """DQN and SAC, which can start their replay with logged episodes."""
+    """DQN and SAC, whose replay is in the main process, and can start with logged episodes."""
+
+    hindsight: bool = False
+    """Replays most steps with a goal that their episode went on to reach. It is on by default if the
+    observation has `achieved_goal` and `desired_goal`, and the environment has `compute_reward`."""
+
+    @property
+    def relabels(self) -> bool:
+        return self.hindsight
 
     @property
     def logs(self) -> DataSettings | None:
@@ -178,7 +190,7 @@ class TwinCritics(Settings):
     """The Polyak averaging coefficient of the target critics, applied after each gradient step."""
 
 
-class SACSettings(TwinCritics, StartingData):
+class SACSettings(TwinCritics, StartingData, Constrained):
     """Soft actor-critic."""
 
     lr: Schedule = 1e-3
@@ -206,6 +218,10 @@ class SACSettings(TwinCritics, StartingData):
     @property
     def hidden_keys(self) -> tuple[str | int, ...]:
         return self.critic_keys
+
+    @property
+    def price_tick(self) -> tuple[int, int]:
+        return 2, round(250 * self.batch_rows / self.training_intensity)
 
     def schedules(self) -> dict[str, Schedule]:
         return {"lr": self.lr, "critic_lr": self.lr if self.critic_lr is None else self.critic_lr}

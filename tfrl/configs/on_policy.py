@@ -6,7 +6,7 @@ import pydantic
 
 from tfrl.base.errors import ConfigError
 from tfrl.configs.base import Count, Fraction, Int, Positive, Schedule, Weight, Width
-from tfrl.configs.common import Keys, OnlineConfig, Steps, Workers
+from tfrl.configs.common import Constrained, Keys, OnlineConfig, Steps, Workers
 from tfrl.configs.models import Activation, ModelConfig
 from tfrl.specs.task import MASK_KEY
 
@@ -158,7 +158,7 @@ class A3CSettings(PolicyGradientSettings):
         return self
 
 
-class PPOSettings(SyncSettings):
+class PPOSettings(SyncSettings, Constrained):
     """Proximal policy optimisation."""
 
     lr: Schedule = 1e-3

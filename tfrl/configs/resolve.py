@@ -33,6 +33,7 @@ class Facts:
     vector_size: int | None = None
     is_graph: bool = False
     takes_turns: bool = False
+    has_goals: bool = False  # That hindsight replay can change.
     episode_lengths: Callable[[], list[int]] = list  # Of random play.
     log: Log | None = None
 
@@ -87,6 +88,7 @@ def resolve(config: Config, tasks: Task | Team, facts: Facts | None = None) -> R
     if online := config.online:
         online = _with_vector(online, facts.vector_size)
         chosen = defaults.for_team(online, team) if team else _alone(online)
+        chosen |= defaults.for_goals(online) if facts.has_goals else {}
         online = defaults.applied(online, chosen)
         chosen |= defaults.choose(
             online, task, facts.most_envs, facts.is_graph, facts.episode_lengths

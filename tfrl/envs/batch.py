@@ -8,7 +8,7 @@ import numpy as np
 from tfrl.base.errors import DataError
 from tfrl.base.global_random import current, install
 from tfrl.envs.isolated import Isolated
-from tfrl.envs.time_steps import InfoMetrics, TimeSteps, as_reward, first_observation
+from tfrl.envs.time_steps import InfoMetrics, TimeSteps, as_reward, costs_in, first_observation
 from tfrl.envs.vector import info_of
 from tfrl.specs.task import Task
 
@@ -32,6 +32,7 @@ class EnvBatch(TimeSteps):
 
     def _drop(self, which: Any) -> None:
         self.is_last[which], self._returns[which], self._lengths[which] = True, 0, 0
+        self._spent[which] = 0
 
 
 class LoopBatch(EnvBatch):
@@ -54,7 +55,7 @@ class LoopBatch(EnvBatch):
         chosen, resets = self.task.action.members(actions), self.is_last.tolist()
         envs, write, rewards, metrics = self._envs, self._write, [0.0] * self.size, {}
         terminals, ends = np.zeros((2, self.size), bool)
-        self.stepping, outer = True, current()
+        self.stepping, outer, limits = True, current(), self.task.limits
         try:
             for i in active:
                 self.calls += 1
@@ -71,6 +72,8 @@ class LoopBatch(EnvBatch):
                     own.stream.state = current()
                 write(i, obs)  # At once: the environment may reuse its array.
                 rewards[i] = reward if type(reward) is float else as_reward(reward)
+                if limits:
+                    self.costs[i] = costs_in(info, limits)
                 if terminated or truncated:
                     terminals[i], ends[i] = bool(terminated), True
                     metrics[i] = self.metrics_from(info)
@@ -140,6 +143,8 @@ class VectorBatch(EnvBatch):
                 "each final observation as a step of its own. Make it with next-step autoreset."
             )
         self._write(obs)
+        for i in np.flatnonzero(~self.is_last).tolist() if self.task.limits else ():
+            self.costs[i] = costs_in(info_of(info, i), self.task.limits)
         is_last = np.logical_or(terminated, truncated)
         ended = np.flatnonzero(is_last).tolist() if self.metrics_from.keys else []
         metrics = {i: self.metrics_from(info_of(info, i)) for i in ended}

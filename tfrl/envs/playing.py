@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tfrl.base.global_random import Stream
 from tfrl.envs.games import GameInfo
 from tfrl.envs.isolated import Isolated
-from tfrl.envs.time_steps import InfoMetrics, as_reward, first_observation
+from tfrl.envs.time_steps import InfoMetrics, as_reward, costs_in, first_observation, with_limits
 from tfrl.specs.episode import EpisodeStats
 from tfrl.specs.task import Task
 
@@ -26,11 +26,12 @@ def play(
     seed: int | None,
     max_steps: int,
     info_metrics: Sequence[str] = (),
+    limits: Mapping[str, float] = {},
 ) -> list[EpisodeStats]:
     """One episode in each environment, seeded from `seed` upwards and cut off at `max_steps`."""
     # `act` may draw from the global generators too, as a hand-written controller does.
     with contextlib.nullcontext() if seed is None else Stream(seed, 0):
-        return _play(act, [Isolated(env) for env in envs], seed, max_steps, info_metrics)
+        return _play(act, [Isolated(env) for env in envs], seed, max_steps, info_metrics, limits)
 
 
 def _play(
@@ -39,9 +40,11 @@ def _play(
     seed: int | None,
     max_steps: int,
     info_metrics: Sequence[str],
+    limits: Mapping[str, float],
 ) -> list[EpisodeStats]:
     metrics_from, finished = InfoMetrics(info_metrics), []
     rewards: list[list[float]] = [[] for _ in envs]
+    spent = np.zeros((len(envs), len(limits)))
     running: dict[int, tuple[Any, Any, Any]] = {}
     for i, env in enumerate(envs):
         obs = first_observation(env.reset(seed=None if seed is None else seed + i))
@@ -50,12 +53,14 @@ def _play(
         for i, (action, state) in zip(list(running), act(list(running.values())), strict=True):
             obs, reward, terminated, truncated, info = envs[i].step(action)
             rewards[i].append(as_reward(reward))
+            spent[i] += costs_in(info, limits)
             running[i] = copy.deepcopy(obs), state, rewards[i][-1]
             if (ended := terminated or truncated) or len(rewards[i]) == max_steps:
                 metrics = metrics_from(info) if ended else {}
                 agents = info.returns if isinstance(info, GameInfo) else {}
                 total = math.fsum(agents.values() if agents else rewards[i])
-                finished.append(EpisodeStats(total, len(rewards[i]), metrics, agents))
+                costs = with_limits(spent[i], limits)
+                finished.append(EpisodeStats(total, len(rewards[i]), metrics, agents, costs))
                 del running[i]
     return finished
 
@@ -66,6 +71,7 @@ def play_one(
     seed: int | None,
     max_steps: int,
     info_metrics: Sequence[str] = (),
+    limits: Mapping[str, float] = {},
     **options: Any,
 ) -> EpisodeStats:
     """Plays through `policy.act`, exactly as a client would."""
@@ -73,7 +79,7 @@ def play_one(
     def act(steps: Sequence[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
         return [policy.act(obs, state, reward=reward, **options) for obs, state, reward in steps]
 
-    return play(act, [env], seed, max_steps, info_metrics)[0]
+    return play(act, [env], seed, max_steps, info_metrics, limits)[0]
 
 
 class Recorder:

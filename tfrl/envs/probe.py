@@ -67,6 +67,12 @@ def step_seconds(env: Any) -> float:
     return min(times, default=0.0)
 
 
+def first_info(env: Any) -> Any:
+    """That of one random step."""
+    actions, env = _seeded(env.action_space, 0), Isolated(env)
+    return env.step(random_action(actions, mask_in(env.reset(seed=0)[0])))[-1]
+
+
 def episode_lengths(env: Any) -> list[int]:
     """Of a few episodes of random play, always the same, in fewer steps than a default batch has.
     Empty if a step fails, which sampling will report."""

@@ -27,7 +27,7 @@ from tfrl.envs.batch import EnvBatch, LoopBatch
 from tfrl.envs.making import EnvContext, EnvMaker, close_env, make_envs
 from tfrl.specs.task import Task
 
-_COLUMNS = "reward", "is_first", "is_last", "terminated"
+_COLUMNS = "reward", "is_first", "is_last", "terminated", "costs"
 _BEAT_S = 0.1
 _CLOSE_WAIT_S = 5.0
 _STUCK_AFTER_SIGTERM_S = 15.0  # By then the driver has given up its iteration.

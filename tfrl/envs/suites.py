@@ -26,6 +26,11 @@ _SUITES = (
     _Suite(r"(MiniGrid|BabyAI)-.+", "minigrid", "minigrid"),
     _Suite(r"MinAtar/.+", "minatar.gym", "minatar"),
     _Suite(r"popgym-.+", "popgym", "popgym"),
+    _Suite(
+        r"(Fetch|PointMaze|AntMaze|Hand|AdroitHand|FrankaKitchen).*-v\d+",
+        "gymnasium_robotics",
+        "gymnasium-robotics",
+    ),
 )
 _GAMES = (
     _Suite(r"(atari|butterfly|classic|sisl)/.+", "pettingzoo", "pettingzoo"),

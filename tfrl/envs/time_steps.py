@@ -1,7 +1,8 @@
 """The current row of many environments, however they are stepped."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class TimeSteps(Stepped):
         self.is_first = np.ones(size, bool)
         self.is_last, self.terminated = np.zeros(size, bool), np.zeros(size, bool)
         self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
+        self.costs, self._spent = np.zeros((2, size, len(task.limits)))  # Of the step, and so far.
         self._finished: list[EpisodeStats] = []
 
     def record(
@@ -57,13 +59,15 @@ class TimeSteps(Stepped):
             bad = self.reward[~(np.abs(self.reward) < 3.4e38)][0]
             raise DataError(f"The reward is {bad}, which is not a finite float32.")
         self._returns[which] += self.reward[which]
+        if self.task.limits:
+            self.costs[self.is_first] = 0
+            self._spent[which] += self.costs[which]
         self._lengths[which] += ~self.is_first[which]
         for i in np.flatnonzero(self.is_last & (self._lengths > 0)).tolist():
-            episode = EpisodeStats(
-                float(self._returns[i]), int(self._lengths[i]), metrics.get(i, {})
-            )
-            self._finished.append(episode)
-            self._returns[i] = self._lengths[i] = 0
+            totals = float(self._returns[i]), int(self._lengths[i])
+            costs = with_limits(self._spent[i], self.task.limits)
+            self._finished.append(EpisodeStats(*totals, metrics.get(i, {}), costs=costs))
+            self._returns[i] = self._lengths[i] = self._spent[i] = 0
 
     def take_episodes(self) -> list[EpisodeStats]:
         finished, self._finished = self._finished, []
@@ -83,6 +87,28 @@ def as_reward(value: Any) -> float:
         return float(np.asarray(value).item())
     except (TypeError, ValueError):
         raise DataError(f"A reward must be one number, not {value!r}.") from None
+
+
+def costs_in(info: Mapping[str, Any], keys: Collection[str]) -> list[float]:
+    costs = []
+    for key in keys:
+        if key not in info:
+            raise DataError(
+                f"`constraints` names {key!r}, which must be in every step's `info`, but this one "
+                f"has {list(info) or 'nothing'}."
+            )
+        try:
+            costs.append(float(np.asarray(info[key]).item()))
+        except (TypeError, ValueError):
+            costs.append(math.nan)
+        if not abs(costs[-1]) < 3.4e38:
+            raise DataError(f"The cost {key!r} must be one finite number, not {info[key]!r}.")
+    return costs
+
+
+def with_limits(costs: np.ndarray, limits: Mapping[str, float]) -> dict[str, Sequence[float]]:
+    """As an `EpisodeStats` holds them."""
+    return {key: (x, limits[key]) for key, x in zip(limits, costs.tolist(), strict=True)}
 
 
 def first_observation(reset: Any) -> Any:

@@ -16,7 +16,7 @@ from tfrl.configs import plain, text
 from tfrl.experiments import search_space
 from tfrl.storage import migrations, tracking
 from tfrl.storage.run_directory import SEARCH, claiming
-from tfrl.training import run
+from tfrl.training import final_score, run
 from tfrl.training.evaluator import SAMPLED_SCORE, SCORE
 
 BEST, FORMAT_VERSION = "best.yaml", 1
@@ -260,7 +260,8 @@ def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> 
         done = _STAGES * max(steps, result["time_total_s"] / limits.get("stop_seconds", math.inf))
         latest.update(result)  # An evaluation's score stands until the next.
         seen.append(dict(latest))
-        if stage <= done < _STAGES:
+        # Before a policy keeps its limits, a high return is no sign that it will do well.
+        if stage <= done < _STAGES and not job["settings"].get("constraints"):
             send(int(done), seen)
             stage = int(done) + 1
             seen.clear()
@@ -268,6 +269,8 @@ def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> 
     try:
         config = plain.from_plain(job["settings"])  # Values that are valid alone may clash.
         last = run.train(config, run_dir=job["run_dir"], resume=True, callback=follow, **limits)
+        if last.get(final_score.KEPT) == -1:
+            raise Error("Its policy does not keep the limits.")
         if job["score"]:
             keys, seen = (job["score"],), [last]
         send(_STAGES, seen or [last])

@@ -69,7 +69,7 @@ class Replay:
         self._envs, self._stride = config.envs_per_sampler, config.sequence_length
         self._ring, self._a_seat = spec.ring_rows, len(workers) * self._envs  # Streams.
         self._alpha = config.priority_alpha if config.prioritized_replay else 0
-        self._random = np.random.default_rng([config.seed or 0, 3, launch])
+        self.random = np.random.default_rng([config.seed or 0, 3, launch])
         self._numbers = np.full(len(workers), -1)  # Of each worker's last piece.
         self._largest = np.ones(())  # Error so far: what a window without one starts at.
         self._arrays, self._tree = dict[str, np.ndarray](), SumTree(1)
@@ -160,7 +160,7 @@ class Replay:
         return 0 if self._tree.is_empty() else int(self._written.sum())
 
     def sample(self, count: int, timesteps: int) -> ReplayBatch:
-        slots = self._tree.draw(count, self._random)
+        slots = self._tree.draw(count, self.random)
         streams, first = np.divmod(slots * self._stride, self._ring)
         ahead = np.arange(self._config.window_rows)[:, None]
         rows = streams * self._ring + (first + ahead) % self._ring
@@ -189,11 +189,23 @@ class Replay:
         importance = (priorities.min() / priorities) ** beta
         return ReplayBatch(windows, importance, keys, self.get_generator())
 
+    def later_obs(self, field: int, streams: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """A field of the observation, from a random later row of each one's episode."""
+        ring, firsts = self._ring, np.flatnonzero(self._arrays["is_first"])
+        firsts, origins = np.r_[firsts, 2**62], streams * ring
+        places = origins + rows % ring
+        following = firsts[np.searchsorted(firsts, places, "right")]
+        wrapped = firsts[np.searchsorted(firsts, origins)] + ring  # Past the end of the ring.
+        ends = np.where(following < origins + ring, following, wrapped)
+        left = np.minimum(ends - places, self._written[streams] - rows) - 1
+        ahead = np.minimum(1 + self.random.integers(np.maximum(left, 1)), left)
+        return self._obs[field][streams, (rows + ahead) % ring]
+
     def get_generator(self) -> Any:
-        return random_state.get_state(self._random)
+        return random_state.get_state(self.random)
 
     def set_generator(self, state: Any) -> None:
-        random_state.set_state(self._random, state)
+        random_state.set_state(self.random, state)
 
     def update(self, keys: np.ndarray, errors: np.ndarray) -> None:
         """Sets the priorities of windows still here, from TD errors `[sequence_length, N]`."""

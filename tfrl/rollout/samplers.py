@@ -19,6 +19,7 @@ from tfrl.ops.compiling import Compiled
 from tfrl.rollout.noise import HeldNoise
 from tfrl.rollout.spec import Sample
 from tfrl.specs.fragment import Fragment
+from tfrl.specs.task import COST
 
 Filled = list[tuple[str, Fragment]]  # Each with its policy's name, in order of time.
 
@@ -126,6 +127,8 @@ class PythonSampler(_InStep):
             column[t] = leaf
         fragment.reward[t], fragment.terminated[t] = rows.reward, rows.terminated
         fragment.is_first[t], fragment.is_last[t] = rows.is_first, rows.is_last
+        for i, key in enumerate(rows.task.limits):
+            fragment.extras[COST + key][t] = rows.costs[:, i]
 
 
 def act_on(

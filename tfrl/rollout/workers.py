@@ -45,7 +45,7 @@ class Workers:
         cleanup: contextlib.ExitStack,
     ) -> None:
         """`state` is what `state()` gave, when resuming."""
-        self.config = config = spec.config
+        self.spec, self.config = spec, (config := spec.config)
         self._stats, self._indices = stats, config.worker_indices
         self.hosts = make_hosts(config)
         cleanup.callback(self.hosts.close)

@@ -1,17 +1,20 @@
 """What every source of batches is."""
 
 import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from tfrl.configs.common import Config
+from tfrl.configs.common import Config, Constrained
 from tfrl.configs.resolve import Resolved, ResolvedPolicy
 from tfrl.datasets.episodes import Episodes
+from tfrl.learning.constraints import Prices
 from tfrl.learning.learner import BaseLearner
 from tfrl.rollout.spec import Piece, Sample
 from tfrl.rollout.workers import Workers
+from tfrl.specs.fragment import Fragment
 from tfrl.specs.stats import RunStats
 
 Metrics = dict[str, float]
@@ -42,6 +45,8 @@ class Source(Generic[Settings]):
         self.config, self.own = cast(Settings, run.config), cast(Settings, policy.config)
         self.run, self.policy, self.learner = run, policy, learner
         self.stats, self.data = stats, data
+        self.prices: Prices | None = None
+        self._priced = stats.episodes, stats.timesteps  # When the prices last moved.
         self.size_up()
 
     def size_up(self) -> None:
@@ -49,6 +54,20 @@ class Source(Generic[Settings]):
 
     def open(self, state: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
         """`state` holds what `state()` gave, when resuming."""
+        if isinstance(config := self.config, Constrained) and config.limits:
+            self.prices = Prices(config.limits, config.price_tick, state.get("prices", {}))
+            self._priced = tuple(state.get("priced", self._priced))
+
+    def priced(self, fresh: Fragment) -> Fragment:
+        """With its costs taken off its rewards, after the prices have followed the newest ones."""
+        if not self.prices:
+            return fresh
+        stats, before = self.stats, self._priced
+        self.prices.observe(fresh)
+        if count := stats.episodes - before[0]:
+            self.prices.follow(list(stats.recent)[-count:], stats.timesteps - before[1])
+            self._priced = stats.episodes, stats.timesteps
+        return self.prices.penalised(fresh)
 
     def begin(self) -> None:
         """Called before the first step, by when `init_from` has set the weights."""
@@ -73,14 +92,15 @@ class Source(Generic[Settings]):
 
     def status(self) -> Metrics:
         """Further keys of a result, which are summed over the policies."""
-        return {}
+        return self.prices.status() if self.prices else {}
 
     def weights_changed(self) -> None:
         """Called after the weights were set from outside."""
 
     def state(self) -> dict[str, Any]:
         """Plain values for a checkpoint."""
-        return {}
+        prices = self.prices and copy.deepcopy(self.prices.state)
+        return {"prices": prices, "priced": self._priced} if prices else {}
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Bulk data for a checkpoint."""

@@ -33,7 +33,8 @@ class Fresh(Source[OnlineConfig]):
         self._waiting.add(piece.fragment)
 
     def take(self) -> Fragment | None:
-        return self._waiting.take(self.own.batch_columns)
+        batch = self._waiting.take(self.own.batch_columns)
+        return batch and self.priced(batch)
 
     def arrays(self) -> dict[str, np.ndarray]:
         waiting = self._waiting.arrays() if self.config.exact_resume else {}

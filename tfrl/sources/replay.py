@@ -13,7 +13,10 @@ import numpy as np
 from tfrl.cluster.pool import Call, Pool
 from tfrl.configs.off_policy import ApexSettings, ReplaySettings
 from tfrl.datasets import sampling
+from tfrl.envs.goals import Goals
+from tfrl.envs.making import close_env, make_env
 from tfrl.replay.buffer import Replay, ReplayBatch, ReplaySpec, require_room
+from tfrl.rollout.hindsight import Hindsight
 from tfrl.rollout.shaping import clipped
 from tfrl.rollout.spec import Piece, Sample
 from tfrl.sources.base import Metrics, Source
@@ -44,6 +47,8 @@ class Replayed(_Replaying[ReplaySettings]):
     """Stores each round, and learns from as much as `training_intensity` has earned."""
 
     def open(self, state: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
+        super().open(state, cleanup)
+        self._hindsight = self._open_hindsight(cleanup) if self.config.relabels else None
         self._generators = self.workers.generators if self.needs_workers else {}
         launch = self.workers.pool.next_launch if self.needs_workers else self.updates
         self.replay = Replay(0, launch, self.spec, self.task, 1)
@@ -53,6 +58,14 @@ class Replayed(_Replaying[ReplaySettings]):
         logged = 0 if self.data is None else self.data.steps
         self._unpaid = state.get(f"{self._prefix}unpaid", logged)  # Logged steps yet to earn.
         self._has_news = False
+
+    def _open_hindsight(self, cleanup: contextlib.ExitStack) -> Hindsight:
+        """The functions of goals come from a copy in this process."""
+        envs, spec = self.workers.local_envs(), self.workers.spec
+        if not envs:
+            envs = [make_env(spec.env, spec.context(0, 0, 0), self.config.seed)]
+            cleanup.callback(close_env, envs[0])
+        return Hindsight(self.config, self.task, Goals(envs[0]))
 
     def begin(self) -> None:
         config, learner = self.config, self.learner
@@ -69,7 +82,8 @@ class Replayed(_Replaying[ReplaySettings]):
             self.replay.add_logged(fragment)
 
     def add(self, piece: Piece) -> None:
-        self.learner.observe(piece.fragment, self.stats.timesteps)
+        seen = self._hindsight.for_statistics(piece.fragment) if self._hindsight else piece.fragment
+        self.learner.observe(self.priced(seen), self.stats.timesteps)
         fragment, self._has_news = self.learner.with_critic_state(piece.fragment), True
         if self.replay.add(fragment, piece.origin) >= max(self.config.learning_starts, 1):
             rows = fragment.log_prob[1:].size
@@ -88,6 +102,10 @@ class Replayed(_Replaying[ReplaySettings]):
         metrics: Metrics = {}
         for _ in range(calls):
             batch = self.replay.sample(self.draws, timesteps)
+            if self._hindsight:
+                batch = self._hindsight.relabelled(batch, self.replay)
+            if self.prices:
+                batch = batch._replace(windows=self.prices.penalised(batch.windows))
             metrics, errors = self.learner.update(batch, timesteps)
             if self.config.prioritized_replay:
                 self.replay.update(batch.keys, errors)
@@ -95,7 +113,8 @@ class Replayed(_Replaying[ReplaySettings]):
 
     def state(self) -> dict[str, Any]:
         self._generators[f"{self._prefix}replay0"] = self.replay.get_generator()
-        return {f"{self._prefix}earned": self._earned, f"{self._prefix}unpaid": self._unpaid}
+        own = {f"{self._prefix}earned": self._earned, f"{self._prefix}unpaid": self._unpaid}
+        return super().state() | own
 
     def arrays(self) -> dict[str, np.ndarray]:
         is_wanted = self.config.checkpoint_replay or self.config.exact_resume

@@ -12,6 +12,7 @@ from tfrl.specs import spaces
 
 MASK_KEY = "action_mask"
 _OF_LOGS = "columns", "inferred_actions", "trained_on"
+COST = "cost/"  # Before a constraint's key, among a fragment's extras.
 OWN_KEY = "observation"  # Holds an observation that is no Dict, where other keys join it.
 
 
@@ -32,15 +33,17 @@ class Task:
         critic_spaces: Mapping[Any, gymnasium.Space] | None = None,
         log: Mapping[str, Any] | None = None,
         extras: Sequence[str] = (),
+        limits: Mapping[str, float] | None = None,
     ) -> None:
         """`critic_spaces` are further keys of the observation, which the actor does not read.
 
         `log` is for a policy that began on logged data: its `columns`, `inferred_actions`, and
         the checksums of what it was `trained_on`.
         `extras` name further numbers of each step, which fragments and replay then keep.
+        `limits` are the constraints, whose costs are read from each step's `info`.
         """
         self.critic_spaces, self.log = dict(critic_spaces or {}), dict(log or {})
-        self.extras = tuple(extras)
+        self.extras, self.limits = tuple(extras), dict(limits or {})
         self.obs = spaces.Layout(observation_space, "obs")
         self.action = spaces.Layout(action_space, "action")
         self.discrete = [field for field in self.action.fields if field.is_discrete]
@@ -76,11 +79,11 @@ class Task:
         own: Any = self.obs.space
         own = own if isinstance(own, gymnasium.spaces.Dict) else {OWN_KEY: own}
         space = gymnasium.spaces.Dict([*own.items(), *self.critic_spaces.items()])
-        return Task(space, self.action.space, extras=self.extras)
+        return Task(space, self.action.space, extras=self.extras, limits=self.limits)
 
-    def with_extras(self, names: Sequence[str]) -> "Task":
+    def with_extras(self, names: Sequence[str], limits: Mapping[str, float] = {}) -> "Task":
         parts = self.obs.space, self.action.space, self.critic_spaces, self.log
-        task = Task(*parts, (*self.extras, *names))
+        task = Task(*parts, (*self.extras, *names, *(COST + key for key in limits)), limits)
         task.behind = self.behind
         return task
 
@@ -135,13 +138,15 @@ class Task:
             "action_space": spaces.to_json(self.action.space),
             **self.log,
             **({"behind": self.behind} if self.behind else {}),
+            **({"constraints": self.limits} if self.limits else {}),
         }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Task":
         obs, action = (spaces.from_json(value[f"{x}_space"]) for x in ("observation", "action"))
         log = {key: value[key] for key in _OF_LOGS if key in value}
-        task = cls(obs, action, log=log)
+        limits = {str(key): float(x) for key, x in value.get("constraints", {}).items()}
+        task = cls(obs, action, log=log, limits=limits)
         task.behind = tuple(map(str, value.get("behind", ())))
         return task
 

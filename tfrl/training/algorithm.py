@@ -1,5 +1,6 @@
 """A run's policies, their sources and its loop, as one object that trains, saves and exports."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -26,7 +27,7 @@ from tfrl.serving.live import live_policy
 from tfrl.serving.policy import Policy
 from tfrl.serving.team import TeamPolicy
 from tfrl.specs.description import Acts, stored_acts
-from tfrl.specs.episode import EpisodeStats
+from tfrl.specs.episode import EpisodeStats, keeps_limits
 from tfrl.specs.stats import RunStats
 from tfrl.storage import checkpoint
 from tfrl.training import final_score, held_out, steady_inputs
@@ -44,6 +45,7 @@ from tfrl.training.policies import Policies
 from tfrl.training.signals import OutOfTime
 
 _TEAM_STEP_COST = 4  # Of an evaluation's step, in training's: its agents act one call at a time.
+_JUDGED_EPISODES = 20
 _log = logging.getLogger("tfrl")
 
 
@@ -90,6 +92,11 @@ class Algorithm:
         self._estimated: tuple[int, dict[str, float]] = -1, {}  # After so many updates.
         self.best: Best | None = None
         self.is_evaluating = False
+        self._is_kept = True  # Whether the last evaluation was within the limits.
+        # The last few weights whose training episodes were, each with its step.
+        self.within_limits = collections.deque[tuple[int, dict[str, np.ndarray]]](maxlen=3)
+        self._judged = self.stats.episodes
+        self._least: dict[str, float] = dict(state.get("least_costs", {}))
         self.confirming: dict[str, int] = dict(state.get("confirming", {}))  # See `Ending`.
         self.has_new_task: bool = state.get("has_new_task", False)  # Since its checkpoint.
         # The `final/` keys of these weights. None while a score is still owed to them.
@@ -140,7 +147,19 @@ class Algorithm:
             self._latest |= self._evaluate_offline(self._evaluator, config.offline)
         result = self.end_iteration()
         self.loop.mid_iteration = False
-        return self._scored(result)
+        return self._scored(result | self._follow_costs(result))
+
+    def _follow_costs(self, result: Mapping[str, float]) -> dict[str, float]:
+        """The least mean of each cost so far."""
+        stats, count = self.stats, self.stats.episodes - self._judged
+        if self.config.limits and count >= min(_JUDGED_EPISODES, self.config.metrics_window):
+            self._judged = stats.episodes
+            if keeps_limits(list(stats.recent)[-count:], 1):
+                self.within_limits.append((stats.timesteps, self.get_weights()))
+            for key in self.config.limits:
+                cost = result[f"cost_mean/{key}"]
+                self._least[key] = min(self._least.get(key, cost), cost)
+        return {f"cost_least/{key}": x for key, x in self._least.items()}
 
     def seconds(self) -> float:
         """The run's `time_total_s`, now."""
@@ -248,11 +267,13 @@ class Algorithm:
         self.is_evaluating = True
         try:
             greedy = play(False, config.evaluation_max_steps, config.info_metrics)
-            if not (self.best and config.is_policy_gradient):
+            self._is_kept = keeps_limits(greedy)
+            if not (self.best and (config.is_policy_gradient or config.limits)):
                 return scores(greedy)
             # Where much is hidden, a greedy policy may repeat one mistake for ever.
             sampled = play(True, config.evaluation_max_steps)
             self.set_acts(final_score.better_way(greedy, sampled, self.stats.recent))
+            self._is_kept = keeps_limits(sampled if self._acts == "sampled" else greedy)
             return scores(greedy) | {SAMPLED_SCORE: scores(sampled)[SCORE]}
         except OutOfTime:
             _log.warning("`stop_seconds` has passed, so this evaluation is left out.")
@@ -276,7 +297,7 @@ class Algorithm:
                 if SCORE in result:
                     is_sampled = SAMPLED_SCORE in result and self._acts == "sampled"
                     self._scores = {"score": result[SAMPLED_SCORE if is_sampled else SCORE]}
-                if best and self._scores:
+                if best and self._scores and self._is_kept:
                     as_scored = {"acts": "sampled" if is_sampled else "greedy"}
                     best.offer(self._scores["score"], lambda: self._copy(False, as_scored))
                     best.write()
@@ -392,6 +413,7 @@ class Algorithm:
                 "final": self.final,
                 "env_print": env_print(self.config.env),
                 **({"acts": self._acts} if self._acts else {}),
+                **({"least_costs": dict(self._least)} if self._least else {}),
                 **self._scores,
                 **(more or {}),
             }

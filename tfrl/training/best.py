@@ -18,6 +18,7 @@ from tfrl.base.errors import CheckpointError
 from tfrl.configs import plain
 from tfrl.configs.common import Config
 from tfrl.specs.description import Acts
+from tfrl.specs.episode import keeps_limits
 from tfrl.specs.stats import RunStats
 from tfrl.storage import checkpoint, migrations
 
@@ -67,6 +68,7 @@ class Best:
             return
         judged = ("evaluation_env_config", "evaluation_max_steps") * ("score" in saved.state)
         judged += ("data", "columns", "holdout", "seed") * (ESTIMATED in saved.state)
+        judged += ("constraints",)
         if is_new or not is_same_task(config, saved, *judged):
             self._set_aside(saved.state["tally"]["timesteps"])
             return
@@ -91,12 +93,13 @@ class Best:
                 checkpoint.rewrite(self.path, acts=acts)
 
     def training_score(self, stats: RunStats) -> float | None:
-        """The mean return since the last time, once that is of enough episodes."""
+        """The mean return since the last time, once that is of enough episodes and within limits."""
         is_filled = len(stats.recent) >= min(_EPISODES, stats.recent.maxlen or 1)
         if (count := stats.episodes - self._episodes) < _EPISODES or not is_filled:
             return None
         self._episodes = stats.episodes
-        return statistics.fmean(episode.reward for episode in list(stats.recent)[-count:])
+        newest = list(stats.recent)[-count:]
+        return statistics.fmean(x.reward for x in newest) if keeps_limits(newest, 1) else None
 
     def offer(self, score: float, copy: Callable[[], Callable[[Path], None]]) -> None:
         """`copy()` takes a checkpoint in memory, and gives the function that writes it."""

@@ -65,10 +65,28 @@ class Ending:
         is_near = self._limits.looks_solved(result, config)
         with self._algorithm.lock:
             try:
-                return self._end(*self._score(episodes_to_confirm(config) if is_near else 2))
+                least = episodes_to_confirm(config) if is_near or config.limits else 2
+                return self._end(*self._within_limits(least))
             except Exception as error:  # Not worth the run, which must still be exported.
                 _log.warning("The final policy could not be scored: %s", error)
                 return self._end(None, {})
+
+    def _within_limits(self, least: int) -> tuple[final_score.Score | None, dict[str, float]]:
+        """A policy wanders around its limits, so if the last is over one, earlier ones are tried."""
+        algorithm, last = self._algorithm, self._score(least)
+        if last[1].get(final_score.KEPT, 1) == 1 or not algorithm.within_limits:
+            return last
+        with contextlib.ExitStack() as undo:
+            undo.callback(algorithm.set_weights, algorithm.get_weights())
+            for step, weights in reversed(algorithm.within_limits):
+                algorithm.set_weights(weights)
+                if (earlier := self._score(least))[1].get(final_score.KEPT) == 1:
+                    _log.info(
+                        "The last weights were over a limit, so those of step %d are kept.", step
+                    )
+                    undo.pop_all()
+                    return earlier
+        return last
 
     def _score(self, least: int) -> tuple[final_score.Score | None, dict[str, float]]:
         algorithm, seconds = self._algorithm, self._limits.stop_seconds or math.inf

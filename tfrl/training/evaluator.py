@@ -15,6 +15,7 @@ from tfrl.envs.games import open_game
 from tfrl.envs.making import EnvContext, EnvMaker, close_env, innermost, make_env
 from tfrl.envs.playing import play_one
 from tfrl.envs.processes import ParallelBatch, Process, share_out
+from tfrl.envs.time_steps import with_limits
 from tfrl.specs.episode import EpisodeStats, summary
 from tfrl.specs.task import Task
 
@@ -132,6 +133,7 @@ class Evaluator:
             np.zeros((size, about.state_size), np.float32),
             np.zeros(rows.size),
         )
+        spent, limits = np.zeros_like(rows.costs), about.task.limits
         padded, random = np.arange(size) % rows.size, np.random.default_rng([seed, 1])
         for _ in range(max_steps):
             for field, leaf in zip(about.task.obs.fields, rows.obs, strict=True):
@@ -145,13 +147,16 @@ class Evaluator:
             moving = range(rows.size) if isinstance(rows, VectorBatch) else running
             rows.step([outputs[x.name][: rows.size] for x in about.task.action.fields], moving)
             returns += rows.reward
+            spent += rows.costs
             if episodes := rows.take_episodes():
                 ended = (
                     dict(zip((i for i in moving if rows.is_last[i]), episodes, strict=True)) | ended
                 )
                 if not (running := [i for i in running if i not in ended]):
                     break
-        ended |= {i: EpisodeStats(float(returns[i]), max_steps, {}) for i in running}
+        for i in running:
+            costs = with_limits(spent[i], limits)
+            ended[i] = EpisodeStats(float(returns[i]), max_steps, {}, costs=costs)
         return [ended[i] for i in range(count)]
 
     def _begin(

@@ -10,11 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tfrl.specs.description import Acts
-from tfrl.specs.episode import EpisodeStats, summary
+from tfrl.specs.episode import EpisodeStats, keeps_limits, summary
 from tfrl.training.signals import OutOfTime
 
 MEAN, EPISODES = "final/episode_reward_mean", "final/episodes"
 LOW, HIGH = "final/episode_reward_low", "final/episode_reward_high"
+# 1 if every mean cost is within its limit, -1 if one is clearly over, and 0 if that may be luck.
+KEPT = "final/keeps_limits"
 SHARE = 0.04  # Of the run's steps. Making the environments and tracing take a little more.
 MOST = 100  # Episodes that are scored, which bring the interval to a fifth of their deviation.
 _PAIRS = 25  # The most that are played both ways.
@@ -68,6 +70,11 @@ def better_way(
     greedy: Sequence[EpisodeStats], sampled: Sequence[EpisodeStats], seen: Sequence[EpisodeStats]
 ) -> Acts:
     """Greedy play is repeatable, so sampling must lead by more than a standard error."""
+    # The prices were set for sampled play, so greedy play must be shown to keep the limits too.
+    if not keeps_limits(greedy, 1) and not _costs_less(greedy, sampled):
+        return "sampled"
+    if keeps_limits(greedy) and not keeps_limits(sampled, -1):
+        return "greedy"
     leads = [b.reward - a.reward for a, b in zip(greedy, sampled, strict=True)]
     # A pair or two say nothing of the noise, so the spread of training's returns stands in.
     spread = leads if len(leads) > 2 else [episode.reward for episode in seen]
@@ -75,11 +82,21 @@ def better_way(
     return "sampled" if statistics.fmean(leads) > error else "greedy"
 
 
+def _costs_less(greedy: Sequence[EpisodeStats], sampled: Sequence[EpisodeStats]) -> bool:
+    ours, theirs = summary(greedy), summary(sampled)
+    return all(x <= theirs[key] for key, x in ours.items() if key.startswith("cost_mean/"))
+
+
 def keys(score: Score) -> dict[str, float]:
     """What a result says of it."""
     returns = [episode.reward for episode in score.episodes]
     _, low, high = interval(returns)
-    return {f"final/{key}": x for key, x in summary(score.episodes).items()} | {
+    found = {f"final/{key}": x for key, x in summary(score.episodes).items()}
+    if score.episodes[0].costs:
+        found[KEPT] = (
+            1 if keeps_limits(score.episodes) else 0 if keeps_limits(score.episodes, -2) else -1
+        )
+    return found | {
         EPISODES: len(returns),
         LOW: low,
         HIGH: high,
@@ -115,6 +132,15 @@ def in_words(result: Mapping[str, float]) -> str:
     if cut := result["final/episodes_cut_off"]:
         text += f" {cut:.0f} of them were cut off at {result['final/episode_len_max']:,.0f} steps."
     return text
+
+
+def costs_in_words(result: Mapping[str, float], limits: Mapping[str, float], at: str = "") -> str:
+    """`at` is what the keys of the result begin with."""
+    return "\n".join(
+        f"Its mean {key} is {result[f'{at}cost_mean/{key}']:.4g}, against a limit of {limit:g}, and "
+        f"{result[f'{at}cost_over_share/{key}']:.0%} of the episodes are over that."
+        for key, limit in limits.items()
+    )
 
 
 def readable(mean: float, low: float, high: float, *others: float) -> list[str]:

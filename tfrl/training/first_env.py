@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from tfrl.base import machine, random_state, reaper
-from tfrl.base.errors import ConfigError
+from tfrl.base.errors import ConfigError, DataError
 from tfrl.base.global_random import Stream
 from tfrl.configs.common import Config, OnlineConfig
+from tfrl.configs.off_policy import StartingData
 from tfrl.configs.resolve import Facts, widest
-from tfrl.envs import probe
+from tfrl.envs import goals, probe
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, EnvMaker, FromSpec, StartingWith, close_env, make_env
+from tfrl.envs.time_steps import costs_in
 from tfrl.envs.vector import FirstOfVector
 from tfrl.envs.vetting import wrapper_fault, wrapper_names
 from tfrl.envs.wrapping import Wrapped, atari, shows_atari_screen
@@ -58,7 +60,42 @@ class FirstEnv:
             graph and isinstance(getattr(self._env, "unwrapped", None), graph.GraphEnv)
         )
 
+    def _require_costs(self) -> None:
+        if not (limits := self._config.limits):
+            return
+        if self.game or self.is_graph:
+            kind = "several agents" if self.game else "a graph environment, which has no `info`"
+            raise ConfigError(f"`constraints` cannot be used with {kind}.")
+        try:
+            costs_in(probe.first_info(self._env), limits)
+        except DataError as error:
+            raise ConfigError(str(error)) from None
+
+    def _has_goals(self) -> bool:
+        """Whether the run should use hindsight replay."""
+        config = self._config
+        if not isinstance(config, StartingData):
+            return False
+        if not (is_asked := config.hindsight) and "hindsight" in config.model_fields_set:
+            return False
+        try:
+            if not self.game and goals.has_goals(self._env, self.task.full.obs.space):
+                goals.require_fit(self._env)
+                _log.info("The environment has goals, so replay relabels them in hindsight.")
+                return True
+            if is_asked:
+                raise ConfigError(
+                    f"it needs one agent, `{goals.ACHIEVED}` and `{goals.DESIRED}` in the "
+                    "observation, and an environment with `compute_reward` that is no vector"
+                )
+        except ConfigError as error:
+            if is_asked:
+                raise ConfigError(f"`hindsight` cannot be used here: {error}.") from None
+            _log.warning("The environment has goals, but hindsight replay is off: %s.", error)
+        return False
+
     def facts(self) -> Facts:
+        self._require_costs()
         online = self._config.online
         size = self._env.vector.num_envs if isinstance(self._env, FirstOfVector) else None
         is_open = online and not size and "num_envs_per_worker" not in online.model_fields_set
@@ -66,6 +103,7 @@ class FirstEnv:
             most_envs=self._most_copies() if is_open else None,
             vector_size=size,
             is_graph=self.is_graph,
+            has_goals=self._has_goals(),
             takes_turns=bool(self.game and self.game.takes_turns),
             episode_lengths=lambda: probe.episode_lengths(self.game or self._env),
         )

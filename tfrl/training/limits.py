@@ -49,16 +49,19 @@ class Limits:
     def looks_solved(self, result: Mapping[str, Any], config: Config) -> bool:
         """Whether a full window of training episodes, by earlier weights, reached `stop_return`."""
         is_full = result["episodes_in_window"] >= config.metrics_window
-        return is_full and result["episode_reward_mean"] >= self._target
+        is_kept = all(result.get(f"cost_mean/{k}", math.inf) <= x for k, x in config.limits.items())
+        return is_full and is_kept and result["episode_reward_mean"] >= self._target
 
     def solved(self, result: Mapping[str, Any], config: Config) -> bool:
         """Whether the stored weights have scored `stop_return` on new episodes."""
         is_enough = result.get(final_score.EPISODES, 0) >= episodes_to_confirm(config)
-        return is_enough and result[final_score.MEAN] >= self._target
+        is_kept = result.get(final_score.KEPT, 1) == 1
+        return is_enough and is_kept and result[final_score.MEAN] >= self._target
 
     def is_clear(self, final: Mapping[str, Any]) -> bool:
         """Whether a score may end the run. Without a margin, one of many tries would be lucky."""
-        return final[final_score.MEAN] - final_score.standard_error(final) >= self._target
+        low = final[final_score.MEAN] - final_score.standard_error(final)
+        return low >= self._target and final.get(final_score.KEPT, 1) == 1
 
     def ran_out(self, result: Mapping[str, Any]) -> bool:
         """Whether a limit other than `stop_return` is reached."""

@@ -20,7 +20,8 @@ class Policies:
     def __init__(self, run: Resolved) -> None:
         online, self._is_team = run.config.online, bool(run.team)
         extras = ["learned_reward"] if online and online.shapes_rewards else []
-        self.each = [dataclasses.replace(x, task=x.task.with_extras(extras)) for x in run.policies]
+        tasks = (policy.task.with_extras(extras, run.config.limits) for policy in run.policies)
+        self.each = [dataclasses.replace(x, task=next(tasks)) for x in run.policies]
         self.learners = {policy.name: runtime.make_learner(policy) for policy in self.each}
         self.actors = {policy.role: self.learners[policy.name].network for policy in self.each}
         self.weights = self._named(lambda learner: learner.weights)
