@@ -68,6 +68,16 @@ def test_a_gap_is_told_from_actions_that_are_only_rare(seed):
     assert 5000 <= support._gap(agrees) < 6000
 
 
+def test_choices_that_never_came_together_are_a_gap():
+    actions = np.array([(0, 0), (1, 0), (0, 1)] * 200)
+    log = whole(
+        tfrl.Episodes.from_arrays(np.zeros((600, 1)), actions, np.zeros(600), episode_length=1)
+    )
+    chosen = np.float32(np.arange(600) < 100)[:, None, None].repeat(2, 2)
+    usual = np.log(np.where(chosen[:, 0], 1 / 3, 2 / 3))
+    assert support.unsupported(support.Bins(log, chosen), usual)[:100].all()
+
+
 def test_a_log_is_known_again_in_part_and_a_like_one_is_not():
     def sample(seed, horizon, count=3000):
         task = exact_tasks.random_table(np.random.default_rng(0), 3, 2, horizon)
@@ -78,7 +88,7 @@ def test_a_log_is_known_again_in_part_and_a_like_one_is_not():
         known = json.loads(json.dumps(prints.added([], steps_of(data))))
         columns = data.observations, data.actions, data.rewards
         part = tfrl.Episodes.from_arrays(
-            *(x[: 500 * horizon] for x in columns), episode_length=horizon
+            *(x[: 500 * horizon] for x in columns), episode_length=2 * horizon
         )
         assert prints.is_among(known, steps_of(part))
         assert not prints.is_among(known, steps_of(sample(2, horizon)))
@@ -103,6 +113,12 @@ def test_a_rule_is_given_text_as_the_log_had_it():
     log = whole(tfrl.Episodes.from_arrays(obs, ["go", "stay"] * 3, np.zeros(6), episode_length=2))
     chosen = replaying.of_rule(lambda obs: "stay" if obs["sky"] == "rain" else "go", log, 0)
     assert chosen.ravel().tolist() == [1, 0] * 3
+    for rule in (
+        (lambda x: x["sky"] in {"rain"}),
+        (lambda x: x["sky"] == 0),
+        (lambda x: [1, 0][x["sky"]]),
+    ):
+        np.testing.assert_array_equal(replaying.of_rule(rule, log, 0), chosen)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +139,7 @@ def test_an_option_of_the_other_way_to_score_is_refused(options, words):
 
 
 def test_a_log_of_too_few_episodes_is_refused():
-    with pytest.raises(tfrl.DataError, match=r"2 finished episodes.*`episode_length`"):
+    with pytest.raises(tfrl.DataError, match="2 finished episodes"):
         tfrl.evaluate(always_right, data=random_log(spaces.Discrete(2), (50, 50)))
 
 
@@ -195,6 +211,28 @@ def test_a_logger_that_saw_more_than_it_wrote_makes_the_estimators_disagree():
     assert result["estimate"] == pytest.approx(0.3, abs=0.04)
     assert result["verdict"] == "unknown"
     assert "disagree" in result["warnings"][0]
+
+
+@pytest.mark.slow
+def test_probabilities_that_show_a_hidden_cause_keep_fitted_q_from_a_verdict():
+    """In bad times it almost never takes 1, which does harm."""
+    random = np.random.default_rng(0)
+    is_good = random.random(3000) < 0.5
+    actions = random.random(3000) < (share := np.where(is_good, 0.6, 0.002))
+    columns = np.zeros((3000, 1)), actions.astype(int), 3 * is_good - actions, np.ones(3000, bool)
+    data = tfrl.Episodes.from_arrays(*columns, action_probs=np.where(actions, share, 1 - share))
+    result = tfrl.evaluate(lambda obs: 1, data=data)
+    assert result["estimators"]["fitted_q"]["low"] > result["logged_mean"]
+    assert (result["verdict"], holds(result, 0.5)) == ("unknown", True)
+
+
+@pytest.mark.slow
+def test_an_arm_that_happened_to_get_no_rare_click_is_not_called_worse():
+    arms = np.arange(4000) % 10
+    clicks = (np.random.default_rng(0).random(4000) < 0.005) & (arms > 0)
+    data = tfrl.Episodes.from_arrays(np.zeros((4000, 1)), arms, 1.0 * clicks, np.ones(4000, bool))
+    result = tfrl.evaluate(lambda obs: 0, data=data)
+    assert (result["verdict"], holds(result, 0.005)) == ("unknown", True)
 
 
 @pytest.mark.slow

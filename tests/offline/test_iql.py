@@ -9,6 +9,7 @@ from tests.offline.tasks import Match, log_of, random_log
 from tfrl.datasets.sampling import UNKNOWN, FragmentSampler, Steps
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
+from tfrl.training import setup
 
 QUICK = {"updates_per_iteration": 300, "holdout": 0, "seed": 0, "critic_hidden": [32, 32]}
 TINY = {"updates_per_iteration": 3, "train_batch_size": 32, "xla": False, "critic_hidden": [8]}
@@ -97,12 +98,39 @@ def test_a_run_without_an_environment_goes_by_estimates_and_ppo_goes_on_from_it(
     assert result["estimate/logged_mean"] == pytest.approx(1.5, abs=0.3)
     best = checkpoint.read(tmp_path / "a/best").state
     assert best["estimated_score"] == result["estimate/episode_reward_mean"]
+    assert result["estimate/verdict"] == 1
     assert tfrl.evaluate(tmp_path / "served", 10, env=Match)["episode_reward_mean"] > 5.7
 
     result = tfrl.train(
         tfrl.PPOConfig(env=Match, seed=0), init_from=tmp_path / "a", stop_steps=6000
     )
     assert result["final/episode_reward_mean"] > 5.7
+
+
+@pytest.mark.slow
+def test_episodes_that_end_early_without_a_flag_have_earned_all_they_will(caplog):
+    """Action 1 pays 1.2 and ends four episodes in ten. Action 0 pays 1 and ends one in ten."""
+    random = np.random.default_rng(0)
+    actions = random.integers(2, size=4000)
+    ids = np.r_[0, np.cumsum(random.random(4000) < 0.1 + 0.3 * actions)[:-1]]
+    data = tfrl.Episodes.from_arrays(np.ones((4000, 1)), actions, 1 + actions / 5, episode_ids=ids)
+    assert trained(data, 2)[0].policy.act([1.0])[0] == 0
+    assert "No episode is marked as terminated" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_start_on_other_rewards_takes_their_unit_and_knows_a_log_again(tmp_path, caplog):
+    def run(name, scale, **more):
+        config = tfrl.IQLConfig(data=mostly_wrong(scale=scale), seed=len(name), **TINY)
+        return setup.start_from(more["start"], config) if more else config.build()
+
+    with run("a", 1) as first:
+        first.save(tmp_path)
+    with run("bb", 1000, start=tmp_path) as larger:
+        assert larger.train()["learner/critic_loss"] < 10
+    assert "was trained on this log" not in caplog.text
+    run("ccc", 1, start=tmp_path).stop()
+    assert "was trained on this log" in caplog.text
 
 
 @pytest.mark.slow

@@ -109,8 +109,10 @@ class IQLLearner(BaseLearner[IQLSettings]):
     def loss(self, outputs: Outputs, batch: Batch) -> Tensors:
         config, rows, settings = self.config, batch.rows, batch.settings
         rewards, terminated, _ = transitions(rows, settings)
-        # Where the log lacks what followed, that is worth the mean, which is 0 in these units.
-        later = tf.where(terminated | rows.extras[UNKNOWN][1:], 0.0, outputs.value[1:])
+        usual = losses.masked_mean(outputs.value[:-1], batch.mask)  # For what the log lacks.
+        later = tf.where(
+            terminated, 0.0, tf.where(rows.extras[UNKNOWN][1:], usual, outputs.value[1:])
+        )
         target = tf.stop_gradient(rewards + settings["gamma"] * later)
         first, second = outputs.others["q"].value
         critic_loss = 0.5 * (tf.square(first - target) + tf.square(second - target))

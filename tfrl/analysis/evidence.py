@@ -37,7 +37,8 @@ def on_logs(
     own = None if is_rule else policy.description.task
     if own and own.behind:
         _log.warning("The log must hold observations that have passed %s.", ", ".join(own.behind))
-    steps = Steps(*training_data.fitted(logs, own, (), is_judged=True))
+    known = own.log if own else {}
+    steps = Steps(*training_data.fitted(logs, own, known.get("ignored_keys", ()), is_judged=True))
     from tfrl.estimation import estimate, replaying  # They load TensorFlow.
 
     runtime.tune_xla(Config())
@@ -46,8 +47,13 @@ def on_logs(
         chosen = replaying.of_rule(policy, log, seed)
     else:
         chosen = replaying.of_policy(policy, log, seed, explore, target_return)
-    is_seen = prints.is_among(own.log.get("trained_on", ()), steps) if own else False
+    is_seen = prints.is_among(known.get("trained_on", ()), steps)
     result = estimate.estimate(log, chosen, seed, is_seen)
+    if logs.episode_length:
+        left_out.append(
+            f"Only the {logs.episode_length:,} steps of each episode count. If these were cut from "
+            "a longer run, a policy can look better by using up what the logger had built."
+        )
     return result | {"warnings": result["warnings"] + left_out}
 
 

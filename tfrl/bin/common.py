@@ -124,7 +124,8 @@ def env_options(*more: str) -> dict[str, Any]:
     wrappers = values.pop("wrappers", None)
     if values or not isinstance(env_config, dict | None):
         key = next(iter(values), "env_config")
-        raise ConfigError(f"Here --set takes only env_config.key=value and wrappers, not `{key}`.")
+        known = ", ".join(["env_config.key=value", *sorted(more)])
+        raise ConfigError(f"Here --set takes only {known} and wrappers, not `{key}`.")
     return {"env": FLAGS.env, "env_config": env_config, "wrappers": wrappers} | others
 
 

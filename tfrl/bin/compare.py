@@ -21,6 +21,7 @@ from tfrl.analysis import comparison
 from tfrl.base.errors import ConfigError
 from tfrl.bin import common
 from tfrl.bin.common import FLAGS
+from tfrl.training import held_out
 
 _ALL_PAIRS = 5  # With more groups than this, each is tested against the best alone.
 _MOST_SETTINGS = 4  # Another model or task makes a run choose a dozen other settings.
@@ -76,7 +77,9 @@ def main(paths: list[str]) -> None:
 
 def _notes(compared: comparison.Comparison) -> list[str]:
     notes = []
-    if not FLAGS["metric"].present and compared.metric != comparison.FINAL_SCORE:
+    if not FLAGS["metric"].present and compared.metric == held_out.MEAN:
+        notes.append("These are estimates, each from its own run's held-out episodes.")
+    elif not FLAGS["metric"].present and compared.metric != comparison.FINAL_SCORE:
         notes.append(
             "Not every run has a final score, so these are the last returns in training. For a "
             "stored policy's own, use `tfrl evaluate`."

@@ -41,7 +41,7 @@ class Progress:
 
     def __call__(self, result: Mapping[str, Any]) -> None:
         self.has_result = True
-        self._score |= {key: result[key] for key in result.keys() & {SCORE, held_out.MEAN}}
+        self._score |= {key: result[key] for key in result if key == SCORE or "estimate/" in key}
         self._pending = _line({**result, **self._score}, self._before)
         if self._live:
             self._live.update(Text(self._pending))
@@ -107,7 +107,8 @@ def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
     if "self_play/rating" in result:
         parts.append(f"rating {result['self_play/rating']:.0f}")
     if held_out.MEAN in result:
-        parts.append(f"estimated return {result[held_out.MEAN]:.4g}")
+        ends = (result[key] for key in (held_out.MEAN, held_out.LOW, held_out.HIGH))
+        parts.append("estimated {:.4g} ({:.4g} to {:.4g})".format(*ends))
     if "holdout_loss" in result:
         parts.append(f"held-out loss {result['holdout_loss']:.4g}")
     if result["num_worker_restarts"]:

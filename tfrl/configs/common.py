@@ -467,6 +467,10 @@ class OfflineConfig(DataSettings, Config):
         return self
 
     @property
+    def held_out_share(self) -> float:
+        return 0.1 * (self.env is None) if self.holdout is None else self.holdout
+
+    @property
     def estimates_return(self) -> bool:
         """Whether held-out episodes judge its policy, rather than its loss."""
         return False

@@ -1,6 +1,5 @@
-"""A few checksums of a log's episodes, by which a policy knows the data that it was trained on."""
+"""A few checksums of a log's steps, by which a policy knows the data that it was trained on."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,39 +7,53 @@ import numpy as np
 
 from tfrl.datasets.sampling import Steps
 
-_KEPT = 256  # The least of the checksums, which are a random sample of them.
-_RUN = 32  # Rows.
+Print = Mapping[str, Any]
+_KEPT = 512  # The least of the checksums, which are a random sample of them.
 _LOGS = 4  # The most that a policy keeps the checksums of.
-_TRIED = 2000  # Episodes, to tell whether they repeat.
+_MOST_DOUBLINGS, _MOST_NUMBERS, _TRIED = 6, 256, 200_000
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def added(known: Sequence[Mapping[str, Any]], steps: Steps) -> list[Mapping[str, Any]]:
-    """`known` with the print of `steps`."""
-    some = _checksums(steps, 0, _TRIED)
-    # Short episodes of a small task come again by chance, so those are joined to the next ones.
-    least_rows = 0 if len(np.unique(some)) >= 0.99 * len(some) else _RUN
-    sums = np.unique(_checksums(steps, least_rows))[:_KEPT]
-    own = {"least_rows": least_rows, "checksums": sums.astype(">u4").tobytes().hex()}
+def added(known: Sequence[Print], steps: Steps, split: Any = None) -> list[Print]:
+    """`known`, and last the print of `steps`. `split` stands for the part that was held out."""
+    sums, doublings = _of_rows(steps), 0
+    # A small task's steps come again by chance, so runs of them are summed until those do not.
+    while doublings < _MOST_DOUBLINGS and len(np.unique(some := sums[:_TRIED])) < 0.999 * len(some):
+        sums, doublings = _doubled(sums, doublings), doublings + 1
+    least = np.unique(sums >> np.uint64(24))[:_KEPT].astype(">u8")
+    text = least.view(np.uint8).reshape(-1, 8)[:, 3:].tobytes().hex()
+    own = {"doublings": doublings, "checksums": text, "split": split}
     return [*(each for each in known if each != own), own][-_LOGS:]
 
 
-def is_among(known: Sequence[Mapping[str, Any]], steps: Steps) -> bool:
-    """Whether over a twentieth of the episodes are in one of those logs."""
+def is_among(known: Sequence[Print], steps: Steps) -> bool:
+    """Whether over a twentieth of the steps are in one of those logs."""
     for each in known:
-        theirs = np.frombuffer(bytes.fromhex(each["checksums"]), ">u4")
-        sums = _checksums(steps, each["least_rows"])
+        text, sums = each["checksums"], _of_rows(steps)
+        theirs = np.array([int(text[i : i + 10], 16) for i in range(0, len(text), 10)], np.uint64)
+        for done in range(min(each["doublings"], _MOST_DOUBLINGS)):
+            sums = _doubled(sums, done)
+        sums = np.unique(sums >> np.uint64(24))
         sums = sums[sums <= theirs.max()] if len(theirs) == _KEPT else sums
         if np.isin(sums, theirs).sum() > len(sums) / 20:
             return True
     return False
 
 
-def _checksums(steps: Steps, least_rows: int, count: int | None = None) -> np.ndarray:
-    data, sums = steps.episodes, []
-    parts = [np.ascontiguousarray(x) for x in (*steps.obs, data.rewards)]
-    for start, end in zip(data.starts[:count].tolist(), data.ends[:count].tolist(), strict=True):
-        checksum = 0
-        for part in parts:
-            checksum = zlib.crc32(part[start : max(end, start + least_rows)].data, checksum)
-        sums.append(checksum)
-    return np.array(sums, np.uint32)
+def _of_rows(steps: Steps) -> np.ndarray:
+    sums = np.zeros(steps.episodes.steps, np.uint64)
+    for part in *steps.obs, steps.episodes.rewards:
+        columns = part.reshape(len(part), -1).T
+        for column in columns[:: -(-len(columns) // _MOST_NUMBERS)]:
+            sums = _mixed(sums + column.astype("<f4").view("<u4"))
+    return sums
+
+
+def _doubled(sums: np.ndarray, done: int) -> np.ndarray:
+    """From those of 2 ** done rows to those of twice as many."""
+    return _mixed(_mixed(sums[: -(2**done)]) + sums[2**done :])
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    x = (x + _ODD) * _ODD
+    return (x ^ (x >> np.uint64(29))) * _ODD

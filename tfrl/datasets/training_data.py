@@ -32,7 +32,9 @@ def load(config: Config, task: Task | None) -> tuple[Episodes, Task]:
     if data.inferred:
         _log.info("Inferred spaces: %s for observations, %s for actions.", *_spaces(task))
     log["columns"] = data.columns or log["columns"]
-    log["trained_on"] = prints.added(log.get("trained_on", ()), sampling.Steps(data, task))
+    split = [config.seed, config.offline.held_out_share] if config.offline else None
+    log["trained_on"] = prints.added(log.get("trained_on", ()), sampling.Steps(data, task), split)
+    log["ignored_keys"] = list(config.ignore_keys)
     if config.needs_returns:
         _warn_of_unfinished(data)
     _log.info("Read %d episodes with a mean return of %.4g.", len(data), data.returns.mean())

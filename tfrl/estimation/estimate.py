@@ -8,9 +8,8 @@ from scipy import special
 
 from tfrl.base.errors import DataError
 from tfrl.datasets.sampling import Steps
-from tfrl.estimation import fqe, memory, support
+from tfrl.estimation import fqe, memory, support, weighting
 from tfrl.estimation.log import Log
-from tfrl.estimation.weighting import Weighting
 from tfrl.models.actions import Actions
 
 LEAST_EPISODES, MOST_STEPS = 5, 1_000_000
@@ -22,17 +21,28 @@ _LEAST_FOLLOWED = 0.75  # Of them, that the weights must follow to their end.
 _VALUED_DRAWS = 4
 
 
+class Findings(NamedTuple):
+    estimators: dict[str, "Estimator"]
+    unsupported: float  # The policy's steps in an episode that the log has no example of.
+    followed: float  # The share of its episodes that fitted Q's weights account for.
+    is_confounded: bool
+    warnings: list[str]
+
+
 class Estimator(NamedTuple):
     estimate: float
     resampled: np.ndarray
     effective_episodes: float
+    room: np.ndarray  # From the estimate down to the lowest logged return, and up to the highest.
 
     def interval(self, level: float = 0.95, less: Any = 0.0) -> np.ndarray:
         """Of the estimate `less` another one's resamples. It widens as Student's does."""
-        tail, draws = (1 - level) / 2, self.resampled - less
-        wider = special.stdtrit(max(self.effective_episodes - 1, 2), tail) / special.ndtri(tail)
-        centre = self.estimate - np.mean(less)
-        return centre + wider * (np.quantile(draws, [tail, 1 - tail]) - draws.mean())
+        tail, draws, count = (1 - level) / 2, self.resampled - less, self.effective_episodes
+        wider = special.stdtrit(max(count - 1, 2), tail) / special.ndtri(tail)
+        spread = wider * (np.quantile(draws, [tail, 1 - tail]) - draws.mean())
+        # No resample has an outcome so rare that these episodes happen to lack it.
+        unseen = min(-np.log(1 - level) / max(count, 1), 1) * self.room
+        return self.estimate - np.mean(less) + np.hypot(spread, unseen) * [-1, 1]
 
     def plain(self) -> dict[str, float]:
         low, high = self.interval().tolist()
@@ -47,7 +57,7 @@ def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str
     if len(which) < LEAST_EPISODES:
         raise DataError(
             f"{data.source} has {len(which)} finished episodes, and an estimate needs at least "
-            f"{LEAST_EPISODES}. Set `episode_length` to cut long ones into several."
+            f"{LEAST_EPISODES}. If it holds more than that, say where they end."
         )
     if unfinished := len(episodes) - len(which):
         warnings.append(f"{unfinished:,} unfinished episodes are left out.")
@@ -59,13 +69,13 @@ def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str
 
 def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> dict[str, Any]:
     """`chosen` is from `replaying`. The policy `is_seen` if it was trained on this log."""
-    estimators, unsupported, followed, warnings = _estimators(log, chosen, seed)
+    estimators, unsupported, followed, is_confounded, warnings = _findings(log, chosen, seed)
     robust = estimators.get("doubly_robust")
-    name = "doubly_robust" if robust and robust.effective_episodes >= _MANY else "fitted_q"
+    is_robust = robust and (is_confounded or robust.effective_episodes >= _MANY)
+    name = "doubly_robust" if is_robust else "fitted_q"
     lead, logged = estimators[name], float(log.returns.mean())
     # What follows an action that the log lacks may be as bad or as good as any logged episode.
-    room = np.array([log.returns.min(), log.returns.max()]) - lead.estimate
-    margin = min(unsupported, 1.0) * room.clip([-np.inf, 0], [0, np.inf])
+    margin = min(unsupported, 1.0) * lead.room
     (low, high), doubts = lead.interval() + margin, []
     if unsupported > _MOST_UNSUPPORTED:
         doubts.append(
@@ -122,11 +132,7 @@ def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> 
     }
 
 
-def _estimators(
-    log: Log, chosen: np.ndarray, seed: int
-) -> tuple[dict[str, Estimator], float, float, list[str]]:
-    """Also how many of the policy's steps in an episode the log has no example of, the share of its
-    episodes that the weights account for, and warnings."""
+def _findings(log: Log, chosen: np.ndarray, seed: int) -> Findings:
     bins, (taken, valued) = support.Bins(log, chosen), _features(log, chosen[:, :_VALUED_DRAWS])
     summary = memory.summarize(log, bins, taken, seed)
     found = fqe.fit(log, summary.features, taken, valued, seed)
@@ -136,25 +142,30 @@ def _estimators(
 
     def estimator(of: Callable[[np.ndarray], float], episodes: float, error: Any = 0) -> Estimator:
         noise = error * np.random.default_rng([seed, 5]).normal(size=_RESAMPLES)
-        return Estimator(of(np.ones(log.count)), _resampled(log, seed, of) + noise, episodes)
+        mean, ends = of(np.ones(log.count)), np.array([log.returns.min(), log.returns.max()])
+        room = (ends - mean).clip([-np.inf, 0], [0, np.inf])
+        return Estimator(mean, _resampled(log, seed, of) + noise, episodes, room)
 
     # The splits differ by what is left of the fits' errors.
     fitted = estimator(
         _mean_of(each.mean(0)), fqe.effective_episodes(log, weights), each.mean(1).std(ddof=1)
     )
-    estimators, warnings = {"fitted_q": fitted}, []
+    estimators, is_confounded, warnings = {"fitted_q": fitted}, False, []
     if log.probs is not None and not log.task.continuous:
         if gaps := np.count_nonzero(~(log.probs > 0)):
             warnings.append(f"{gaps:,} steps have no probability above 0, so none are used.")
         else:
-            by, q, value = Weighting(log, chosen), found.q.mean(0), found.value.mean(0)
+            by, q, value = weighting.Weighting(log, chosen), found.q.mean(0), found.value.mean(0)
+            errors = fqe.errors(log, found).mean(0)
+            is_confounded = weighting.is_confounded(log, chosen, summary.surprise, errors)
             estimators |= {
                 "importance_sampling": estimator(by.importance_sampling, by.effective_episodes),
                 "doubly_robust": estimator(
                     lambda counts: by.doubly_robust(counts, q, value), by.effective_episodes
                 ),
             }
-    return estimators, unsupported, float(weights[log.is_last].mean()), warnings
+    followed = float(weights[log.is_last].mean())
+    return Findings(estimators, unsupported, followed, is_confounded, warnings)
 
 
 def _features(log: Log, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -80,8 +80,11 @@ def fit(log: Log, states: np.ndarray, taken: np.ndarray, chosen: np.ndarray, see
 
 def by_episode(log: Log, found: Fit) -> np.ndarray:
     """`[splits, episodes]`, whose mean is the estimate."""
-    errors = log.rewards + log.after(found.value.T).T - found.q
-    return found.value[:, log.starts] + log.totals((found.weights * errors).T).T
+    return found.value[:, log.starts] + log.totals((found.weights * errors(log, found)).T).T
+
+
+def errors(log: Log, found: Fit) -> np.ndarray:
+    return log.rewards + log.after(found.value.T).T - found.q
 
 
 def effective_episodes(log: Log, shares: np.ndarray) -> float:

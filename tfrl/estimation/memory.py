@@ -36,7 +36,7 @@ _ERRORS = 3
 class Summary(NamedTuple):
     features: np.ndarray  # [N, F]
     usual: np.ndarray  # [N, action_size]: how likely the logger was to act as the policy's draw 0.
-    remembers: bool
+    surprise: np.ndarray  # [N]: minus the logarithm of that chance for the logged action.
 
 
 class Rows(NamedTuple):
@@ -155,7 +155,8 @@ def summarize(log: Log, bins: Bins, taken: np.ndarray, seed: int) -> Summary:
 
     remembers = _gains(log, best["losses"], log.episode[held_from])
     features = np.concatenate([best["now"], *[best["memory"]] * remembers], 1)
-    return Summary(features, best["usual"][:, int(remembers)], remembers)
+    usual, losses = (best[name][:, int(remembers)] for name in ("usual", "losses"))
+    return Summary(features, usual, losses[:, 0] * log.task.action_size)
 
 
 def _gains(log: Log, losses: np.ndarray, held_from: int) -> bool:

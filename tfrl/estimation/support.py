@@ -16,6 +16,7 @@ class Bins:
         low, high = log.actions.min(0), log.actions.max(0)
         step = np.r_[np.ones(groups), np.maximum((high - low)[groups:] / _BINS, 1e-30)]
         counts = np.r_[(high - low)[:groups] + 1, np.full(len(low) - groups, _BINS)].astype(int)
+        self.groups = groups
         self.exists = np.arange(counts.max()) < counts[:, None]
         self.logged, self.chosen = (
             np.clip((x - low) / step, 0, counts - 1).astype(int) for x in (log.actions, own)
@@ -31,7 +32,11 @@ def unsupported(bins: Bins, usual: np.ndarray) -> np.ndarray:
     used, since no model's probabilities can be trusted near zero.
     """
     marks = bins.is_outside.copy()
-    for likely, agrees in zip(usual.T, (bins.logged == bins.chosen).T, strict=True):
+    same = bins.logged == bins.chosen
+    tests = list(zip(usual.T, same.T, strict=True))
+    if bins.groups > 1:  # Choices that each occur may never occur together.
+        tests.append((usual[:, : bins.groups].sum(1), same[:, : bins.groups].all(1)))
+    for likely, agrees in tests:
         order = np.flatnonzero(~bins.is_outside)[np.argsort(likely[~bins.is_outside], stable=True)]
         marks[order[: _gap(agrees[order])]] = True
     return marks

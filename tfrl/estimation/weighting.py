@@ -39,3 +39,16 @@ class Weighting:
         log = self._log
         ended = np.cumsum(np.bincount(log.lengths, weights[log.is_last]))[:-1]
         return np.bincount(log.t, weights) + ended
+
+
+def is_confounded(log: Log, chosen: np.ndarray, surprise: np.ndarray, errors: np.ndarray) -> bool:
+    """Whether the logged probabilities hold something beyond the log that also foretells the errors
+    of its values. `surprise` is a model's of each logged action."""
+    assert log.probs is not None
+    unseen, agrees = np.log(log.probs) + surprise, (chosen[:, 0] == log.actions).all(1)
+    for rows in (x for x in (agrees, ~agrees) if x.any()):
+        a, b = (rows * (x - x[rows].mean()) for x in (unseen, errors))
+        each = log.totals(a * b)
+        if abs(each.sum()) > max(4 * np.linalg.norm(each), 0.1 * np.sqrt((a @ a) * (b @ b))):
+            return True
+    return False

@@ -11,13 +11,20 @@ from tfrl.models.network import Network
 
 def observe(model: Ensemble, steps: Steps) -> None:
     """Sets the normalisers from all of the data."""
-    data = steps.episodes
     for rows in steps.blocks():
-        rewards = tf.constant(data.rewards[rows, None])
-        weights = tf.ones_like(rewards)
-        model.observe_inputs([leaf[rows, None] for leaf in steps.obs], rewards, weights)
-        if scale := model.valuer.return_scale:
-            scale.observe(rewards, data.terminated[rows, None], weights)
+        rewards = tf.constant(steps.episodes.rewards[rows, None])
+        obs = [leaf[rows, None] for leaf in steps.obs]
+        model.observe_inputs(obs, rewards, tf.ones_like(rewards))
+    observe_returns(model, steps)
+
+
+def observe_returns(model: Ensemble, steps: Steps) -> None:
+    """Sets the values' unit anew."""
+    if scale := model.valuer.return_scale:
+        scale.count.assign(0.0)
+        for rows in steps.blocks():
+            rewards = tf.constant(steps.episodes.rewards[rows, None])
+            scale.observe(rewards, steps.episodes.terminated[rows, None], tf.ones_like(rewards))
 
 
 def keep_noise(actor: Network, least_std: float) -> None:

@@ -1,6 +1,8 @@
 """Sources that read logged episodes as they are, and measure on those that they hold out."""
 
 import contextlib
+import dataclasses
+import logging
 import math
 import statistics
 from collections.abc import Mapping
@@ -9,7 +11,9 @@ from typing import Any, cast
 import numpy as np
 
 from tfrl.configs.common import OfflineConfig
+from tfrl.datasets.episodes import Episodes
 from tfrl.datasets.sampling import FragmentSampler, Steps, WindowSampler
+from tfrl.learning import logged
 from tfrl.sources.base import Metrics, Source
 
 _CALL_NUMBERS = 1 << 22  # Of observations, in the batches of one compiled call.
@@ -26,10 +30,8 @@ class _Logged(Source[OfflineConfig]):
 
     def split(self, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episodes to learn from, and those to hold out."""
-        config = self.config
         episodes = np.random.default_rng([self.seed, 5]).permutation(usable)
-        share = 0.1 * (config.env is None) if config.holdout is None else config.holdout
-        count = min(math.ceil(share * len(episodes)), len(episodes) - 1)
+        count = min(math.ceil(self.config.held_out_share * len(episodes)), len(episodes) - 1)
         self.held_out = episodes[:count]
         return episodes[count:], episodes[:count]
 
@@ -119,6 +121,27 @@ class LoggedFragments(_Logged):
 
 class LoggedBatches(_Logged):
     """For IQL, whose learner takes many batches in one call, and carries their memory itself."""
+
+    def size_up(self) -> None:
+        """A log that marks no end as final, and has nothing after its ends, is taken at its word,
+        as an estimate takes it: an episode that is shorter than others has earned all it will."""
+        data = cast(Episodes, self.data)
+        lengths = data.ends - data.starts
+        is_early = data.finished & ~data.has_final & (lengths < lengths.max())
+        if is_early.any() and not data.terminated.any():
+            logging.getLogger("tfrl").warning(
+                "No episode is marked as terminated, so the %d that are shorter than the longest "
+                "are taken to be. If they were only cut off, log `next_obs` too.",
+                is_early.sum(),
+            )
+            terminated = data.terminated.copy()
+            terminated[data.ends[is_early] - 1] = True
+            self.data = dataclasses.replace(data, terminated=terminated)
+        super().size_up()
+
+    def weights_changed(self) -> None:
+        """They may come from data whose rewards are in another unit."""
+        logged.observe_returns(self.learner.model, self.steps)
 
     def open(self, state: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
         trained, _ = self.split(np.arange(len(self.steps.episodes.ends)))

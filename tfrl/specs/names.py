@@ -49,20 +49,30 @@ def _letters(key: Any) -> str:
 
 
 class Category(int):
-    """A value that was text in the log. It is its index, and also equals and prints its `name`."""
+    """A discrete action that was text in the log. It is its index, and prints as its `name`."""
 
     name: str
-
-    __hash__ = int.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return self.name == other if isinstance(other, str) else int.__eq__(self, other)
-
-    def __ne__(self, other: object) -> bool:
-        return self.name != other if isinstance(other, str) else int.__ne__(self, other)
 
     def __str__(self) -> str:
         return self.name
 
     def __repr__(self) -> str:
         return f"<{self.name}: {int(self)}>"
+
+
+class Label(str):
+    """An observed value that was text in the log. It also equals, and serves as, its `number`."""
+
+    number: int
+    __hash__ = str.__hash__
+
+    def __index__(self) -> int:
+        return self.number
+
+    __int__ = __index__
+
+    def __eq__(self, other: object) -> bool:
+        return other == (str(self) if isinstance(other, str) else self.number)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other

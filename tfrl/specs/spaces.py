@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrl.base.errors import ConfigError, DataError, suggest
-from tfrl.specs.names import Category, named, names_of
+from tfrl.specs.names import Category, Label, named, names_of
 
 MAX_NUMBERS = 1 << 25  # In one observation or action, with discrete values one-hot.
 MAX_FIELDS = 10_000
@@ -221,18 +221,21 @@ class Layout:
     def member(self, leaves: Sequence[np.ndarray]) -> Any:
         """One action, as an environment expects it."""
         pairs = zip(self.fields, leaves, strict=True)
-        return self._named([field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs])
-
-    def observation(self, leaves: Sequence[np.ndarray]) -> Any:
-        """A copy of one, as an environment gives it."""
-        pairs = zip(self.fields, leaves, strict=True)
-        return self._named([x.astype(f.space.dtype) if f.shape else x.item() for f, x in pairs])
-
-    def _named(self, parts: list[Any]) -> Any:
+        parts = [field.members(np.asarray(leaf)[None])[0] for field, leaf in pairs]
         for i, field in enumerate(self.fields):
             if field.categories:
                 parts[i] = Category(parts[i])
                 parts[i].name = field.categories[parts[i] - int(field.starts)]
+        return self.nest(parts)
+
+    def observation(self, leaves: Sequence[np.ndarray]) -> Any:
+        """A copy of one, as an environment or a log gives it."""
+        parts: list[Any] = []
+        for field, leaf in zip(self.fields, leaves, strict=True):
+            parts.append(leaf.astype(field.space.dtype) if field.shape else leaf.item())
+            if field.categories:
+                parts[-1] = Label(field.categories[leaf - field.starts])
+                parts[-1].number = int(leaf)
         return self.nest(parts)
 
     def members(self, leaves: Sequence[np.ndarray]) -> list[Any]:

@@ -11,7 +11,7 @@ from tfrl.base.errors import ConfigError, DataError, suggest
 from tfrl.specs import spaces
 
 MASK_KEY = "action_mask"
-_OF_LOGS = "columns", "inferred_actions", "trained_on"
+_OF_LOGS = "columns", "inferred_actions", "ignored_keys", "trained_on"
 OWN_KEY = "observation"  # Holds an observation that is no Dict, where other keys join it.
 
 
@@ -35,8 +35,8 @@ class Task:
     ) -> None:
         """`critic_spaces` are further keys of the observation, which the actor does not read.
 
-        `log` is for a policy that began on logged data: its `columns`, `inferred_actions`, and
-        the checksums of what it was `trained_on`.
+        `log` is for a policy that began on logged data: its `columns`, `inferred_actions` and
+        `ignored_keys`, and the checksums of what it was `trained_on`.
         `extras` name further numbers of each step, which fragments and replay then keep.
         """
         self.critic_spaces, self.log = dict(critic_spaces or {}), dict(log or {})

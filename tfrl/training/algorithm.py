@@ -185,9 +185,9 @@ class Algorithm:
         if self._held_out and self._estimated[0] != self.policies.updates:
             self._estimated = self.policies.updates, (keys := self._held_out.keys(self.policy))
             if keys and not self._evaluator:
-                self._scores = {ESTIMATED: keys[held_out.MEAN]}
+                self._scores = {ESTIMATED: held_out.score(keys)}
                 if self.best:
-                    self.best.offer(keys[held_out.MEAN], lambda: self._copy(with_data=False))
+                    self.best.offer(held_out.score(keys), lambda: self._copy(with_data=False))
                     self.best.write()
         return self._estimated[1]
 

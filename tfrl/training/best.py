@@ -100,7 +100,8 @@ class Best:
 
     def offer(self, score: float, copy: Callable[[], Callable[[Path], None]]) -> None:
         """`copy()` takes a checkpoint in memory, and gives the function that writes it."""
-        if score > self._score:
+        # Where a log cannot tell, estimates tie, and more training is the better guess.
+        if score > self._score or (score == self._score and self.key == ESTIMATED):
             self._score, self._unwritten = score, copy()
 
     def write(self) -> None:

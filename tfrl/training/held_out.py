@@ -6,12 +6,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfrl.base.errors import DataError
+from tfrl.datasets import prints
 from tfrl.datasets.sampling import Steps
 from tfrl.serving.policy import Policy
 from tfrl.training.final_score import readable
 
 MEAN, LOW, HIGH = (f"estimate/episode_reward_{x}" for x in ("mean", "low", "high"))
 LOGGED, VERDICT = "estimate/logged_mean", "estimate/verdict"
+CAN_TELL = "estimate/can_tell"
 _SIGNS = {"better": 1, "unknown": 0, "worse": -1}
 _GROWTH = 3  # Of the iterations between estimates, each of which takes as long as several.
 
@@ -21,12 +23,18 @@ class HeldOut:
         from tfrl.estimation import estimate  # It loads TensorFlow.
 
         self._seed, self._log = seed, None
+        self._is_seen = prints.is_among(steps.task.log["trained_on"][:-1], steps)
+        if self._is_seen:
+            logging.getLogger("tfrl").warning(
+                "The policy that this run began from was trained on this log, so the held-out "
+                "episodes cannot show that it is better."
+            )
         try:
             self._log = estimate.log_of(steps, episodes, seed)[0]
         except DataError:
             logging.getLogger("tfrl").warning(
                 f"The return is not estimated, since that takes {estimate.LEAST_EPISODES} finished "
-                "episodes that are held out. Raise `holdout`, or set `episode_length`."
+                "episodes that are held out. Raise `holdout`."
             )
 
     def is_due(self, iteration: int) -> bool:
@@ -38,15 +46,21 @@ class HeldOut:
         if not self._log:
             return {}
         chosen = replaying.of_policy(policy, self._log, self._seed, None, None)
-        found = estimate.estimate(self._log, chosen, self._seed)
+        found = estimate.estimate(self._log, chosen, self._seed, self._is_seen)
         return {
             MEAN: found["estimate"],
             LOW: found["low"],
             HIGH: found["high"],
             LOGGED: found["logged_mean"],
             VERDICT: _SIGNS[found["verdict"]],
+            CAN_TELL: int(found["can_tell"]),
             "estimate/effective_episodes": found["effective_episodes"],
         }
+
+
+def score(keys: Mapping[str, float]) -> float:
+    """For `best/`. A mere guess, however high, counts as the low end of its interval."""
+    return keys[MEAN if keys[CAN_TELL] else LOW]
 
 
 def in_words(result: Mapping[str, float]) -> str:
