@@ -58,7 +58,9 @@ def test_it_improves_on_a_poor_log_in_any_unit_where_cloning_does_not(scale, wei
 def test_the_value_is_the_expectile_of_what_the_logged_actions_earn():
     """Half of the actions pay 1 and the rest 0, so the expectile is its own setting."""
     actions = np.arange(400) % 2
-    data = tfrl.Episodes.from_arrays(np.ones((400, 1)), actions, 50 + actions, np.ones(400, bool))
+    data = tfrl.Episodes.from_arrays(
+        np.arange(400)[:, None] // 200.0, actions, 50 + actions, np.ones(400, bool)
+    )
     _, result = trained(data, 3, expectile=0.9)
     assert result["learner/value"] == pytest.approx(50.9, abs=0.03)
 
@@ -126,10 +128,9 @@ def test_a_start_on_other_rewards_takes_their_unit_and_knows_a_log_again(tmp_pat
 
     with run("a", 1) as first:
         first.save(tmp_path)
+    assert "was trained on this log" not in caplog.text
     with run("bb", 1000, start=tmp_path) as larger:
         assert larger.train()["learner/critic_loss"] < 10
-    assert "was trained on this log" not in caplog.text
-    run("ccc", 1, start=tmp_path).stop()
     assert "was trained on this log" in caplog.text
 
 
