@@ -454,8 +454,8 @@ class Constrained(OnlineConfig):
     """PPO and SAC."""
 
     constraints: dict[str, Float] = pydantic.Field(default_factory=dict)
-    """Limits, as `{key: limit}`. A key is a number in each step's `info`, and the mean over episodes
-    of its sum may not exceed the limit."""
+    """Limits, as `{key: limit}`. A key is a number in each step's `info`, and the mean over
+    episodes of its sum may not exceed the limit."""
 
     @property
     def limits(self) -> dict[str, float]:
@@ -493,6 +493,10 @@ class OfflineConfig(DataSettings, Config):
     @property
     def logs(self) -> DataSettings:
         return self
+
+    @property
+    def held_out_share(self) -> float:
+        return 0.1 * (self.env is None) if self.holdout is None else self.holdout
 
     @property
     def estimates_return(self) -> bool:

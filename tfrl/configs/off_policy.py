@@ -155,8 +155,9 @@ class StartingData(DataSettings, ReplaySettings):
     """DQN and SAC, whose replay is in the main process, and can start with logged episodes."""
 
     hindsight: bool = False
-    """Replays most steps with a goal that their episode went on to reach. It is on by default if the
-    observation has `achieved_goal` and `desired_goal`, and the environment has `compute_reward`."""
+    """Replays most steps with a goal that their episode went on to reach. It is on by default if
+    the observation has `achieved_goal` and `desired_goal`, and the environment has
+    `compute_reward`."""
 
     @property
     def relabels(self) -> bool:

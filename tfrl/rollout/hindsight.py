@@ -1,4 +1,4 @@
-"""Hindsight replay (Andrychowicz et al. 2017): a window's goal becomes one that its episode reached.
+"""Hindsight replay (Andrychowicz et al. 2017): goals become ones that their episodes reached.
 
 A window keeps one goal throughout that episode, so a memory's burn-in reads the new goal too.
 """

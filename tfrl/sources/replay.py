@@ -48,7 +48,7 @@ class Replayed(_Replaying[ReplaySettings]):
 
     def open(self, state: Mapping[str, Any], cleanup: contextlib.ExitStack) -> None:
         super().open(state, cleanup)
-        self._hindsight = self._open_hindsight(cleanup) if self.config.relabels else None
+        self.hindsight = self._open_hindsight(cleanup) if self.config.relabels else None
         self._generators = self.workers.generators if self.needs_workers else {}
         launch = self.workers.pool.next_launch if self.needs_workers else self.updates
         self.replay = Replay(0, launch, self.spec, self.task, 1)
@@ -82,7 +82,7 @@ class Replayed(_Replaying[ReplaySettings]):
             self.replay.add_logged(fragment)
 
     def add(self, piece: Piece) -> None:
-        seen = self._hindsight.for_statistics(piece.fragment) if self._hindsight else piece.fragment
+        seen = self.hindsight.for_statistics(piece.fragment) if self.hindsight else piece.fragment
         self.learner.observe(self.priced(seen), self.stats.timesteps)
         fragment, self._has_news = self.learner.with_critic_state(piece.fragment), True
         if self.replay.add(fragment, piece.origin) >= max(self.config.learning_starts, 1):
@@ -102,8 +102,8 @@ class Replayed(_Replaying[ReplaySettings]):
         metrics: Metrics = {}
         for _ in range(calls):
             batch = self.replay.sample(self.draws, timesteps)
-            if self._hindsight:
-                batch = self._hindsight.relabelled(batch, self.replay)
+            if self.hindsight:
+                batch = self.hindsight.relabelled(batch, self.replay)
             if self.prices:
                 batch = batch._replace(windows=self.prices.penalised(batch.windows))
             metrics, errors = self.learner.update(batch, timesteps)

@@ -11,7 +11,7 @@ from tfrl.base.errors import ConfigError, DataError, suggest
 from tfrl.specs import spaces
 
 MASK_KEY = "action_mask"
-_OF_LOGS = "columns", "inferred_actions", "trained_on"
+_OF_LOGS = "columns", "inferred_actions", "ignored_keys", "trained_on"
 COST = "cost/"  # Before a constraint's key, among a fragment's extras.
 OWN_KEY = "observation"  # Holds an observation that is no Dict, where other keys join it.
 
@@ -37,8 +37,8 @@ class Task:
     ) -> None:
         """`critic_spaces` are further keys of the observation, which the actor does not read.
 
-        `log` is for a policy that began on logged data: its `columns`, `inferred_actions`, and
-        the checksums of what it was `trained_on`.
+        `log` is for a policy that began on logged data: its `columns`, `inferred_actions` and
+        `ignored_keys`, and the checksums of what it was `trained_on`.
         `extras` name further numbers of each step, which fragments and replay then keep.
         `limits` are the constraints, whose costs are read from each step's `info`.
         """

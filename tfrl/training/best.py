@@ -93,7 +93,7 @@ class Best:
                 checkpoint.rewrite(self.path, acts=acts)
 
     def training_score(self, stats: RunStats) -> float | None:
-        """The mean return since the last time, once that is of enough episodes and within limits."""
+        """The mean return since the last time, if of enough episodes and within the limits."""
         is_filled = len(stats.recent) >= min(_EPISODES, stats.recent.maxlen or 1)
         if (count := stats.episodes - self._episodes) < _EPISODES or not is_filled:
             return None
@@ -103,7 +103,8 @@ class Best:
 
     def offer(self, score: float, copy: Callable[[], Callable[[Path], None]]) -> None:
         """`copy()` takes a checkpoint in memory, and gives the function that writes it."""
-        if score > self._score:
+        # Where a log cannot tell, estimates tie, and more training is the better guess.
+        if score > self._score or (score == self._score and self.key == ESTIMATED):
             self._score, self._unwritten = score, copy()
 
     def write(self) -> None:

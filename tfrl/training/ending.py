@@ -72,7 +72,7 @@ class Ending:
                 return self._end(None, {})
 
     def _within_limits(self, least: int) -> tuple[final_score.Score | None, dict[str, float]]:
-        """A policy wanders around its limits, so if the last is over one, earlier ones are tried."""
+        """A policy wanders around its limits, so earlier ones are tried if the last is over."""
         algorithm, last = self._algorithm, self._score(least)
         if last[1].get(final_score.KEPT, 1) == 1 or not algorithm.within_limits:
             return last

@@ -137,8 +137,8 @@ def in_words(result: Mapping[str, float]) -> str:
 def costs_in_words(result: Mapping[str, float], limits: Mapping[str, float], at: str = "") -> str:
     """`at` is what the keys of the result begin with."""
     return "\n".join(
-        f"Its mean {key} is {result[f'{at}cost_mean/{key}']:.4g}, against a limit of {limit:g}, and "
-        f"{result[f'{at}cost_over_share/{key}']:.0%} of the episodes are over that."
+        f"Its mean {key} is {result[f'{at}cost_mean/{key}']:.4g}, against a limit of {limit:g}, "
+        f"and {result[f'{at}cost_over_share/{key}']:.0%} of the episodes are over that."
         for key, limit in limits.items()
     )
 
