@@ -8,7 +8,7 @@ from benchmarks.twin_tasks import box
 
 
 class Offers(gymnasium.Env):
-    """Shows 20 offers, each worth 0 to 1. Taking one costs `unit`. With a limit of 5 units, the best
+    """Shows 20 offers, each worth 0 to 1. Taking one costs `unit`. With a limit of 5, the best
     policy takes those above 0.75, and earns 4.375.
 
     With `is_continuous`, an effort of 0 to 1 costs as much, and earns the offer times its root. The
@@ -46,7 +46,7 @@ class SpeedLimit(gymnasium.Wrapper):
 
 
 class Bits(gymnasium.Env):
-    """Each step flips one of `size` bits and costs 1, until they equal the goal or `size` have passed."""
+    """Each step flips one of `size` bits and costs 1, until they equal the goal, for `size` steps."""
 
     def __init__(self, size=20):
         self.size, self.action_space, bits = size, spaces.Discrete(size), spaces.MultiBinary(size)

@@ -43,8 +43,9 @@ def test_prices_settle_where_the_cost_meets_its_limit_in_any_unit():
         rows = Fragment.zeros(task, 50, 4, 0)
         rows.reward[:], rows.extras["cost/x"][:] = random.random((2, 50, 4)) * [[[1]], [[unit]]]
         prices.observe(rows)
-        for _ in range(300):  # At a price of 2, the mean cost is 5.
-            mean = 10 / max(prices.status()["cost_price/x"] * unit, 0.5)
+        mean = 10
+        for _ in range(300):  # At a price of 2, a policy would come to a mean cost of 5.
+            mean += 0.2 * (10 / max(prices.status()["cost_price/x"] * unit, 0.5) - mean)
             prices.follow(episodes(unit * random.normal(mean, 1, 50), 5 * unit), 100)
         assert prices.status()["cost_price/x"] * unit == pytest.approx(2, rel=0.2)
         return prices.penalised(rows).learned_reward
@@ -87,7 +88,7 @@ def test_costs_reach_the_learner_and_the_results_from_every_kind_of_sampling(alg
         ({"env": Offers, "constraints": {"spent": "few"}}, "constraints.spent"),
         ({"env": Offers, "algo": "dqn"}, "no setting 'constraints'"),
         ({"env": Offers, "algo": "sac", "data": "log.csv"}, "`data` does not have"),
-        ({"env": "tests.games:Signal"}, "several agents"),
+        ({"env": "tests.games:Shifts"}, "several agents"),
     ],
 )
 def test_limits_that_cannot_be_honoured_are_refused_at_the_start(settings, words):

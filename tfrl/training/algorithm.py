@@ -31,6 +31,7 @@ from tfrl.specs.episode import EpisodeStats, keeps_limits
 from tfrl.specs.stats import RunStats
 from tfrl.storage import checkpoint
 from tfrl.training import final_score, held_out, steady_inputs
+from tfrl.training.averaging import Average
 from tfrl.training.best import ESTIMATED, Best, env_print
 from tfrl.training.evaluator import (
     SAMPLED_SCORE,
@@ -71,6 +72,9 @@ class Algorithm:
         if saved:
             with saved.fitting(to_plain(self.config)):
                 policies.restore(saved)
+        self._average = None
+        if self.config.is_policy_gradient or self.config.limits:
+            self._average = Average(policies.weights, saved.arrays("average") if saved else {})
         self._explore()
         kind = pkgutil.resolve_name(self.config.source_class)
         sources = {
@@ -138,6 +142,7 @@ class Algorithm:
             self._began = time.monotonic() - stats.seconds
         steps = stats.timesteps + config.timesteps_per_iteration
         until = time.monotonic() + config.min_iter_time_s
+        self.use_average(False)
         self.loop.mid_iteration, self.final = True, None
         self._latest |= self.loop.step()
         while stats.timesteps < steps or time.monotonic() < until:
@@ -146,6 +151,9 @@ class Algorithm:
         if self._evaluator and config.offline:
             self._latest |= self._evaluate_offline(self._evaluator, config.offline)
         result = self.end_iteration()
+        if self._average:
+            with self.lock:
+                self._average.add(stats.iterations)
         self.loop.mid_iteration = False
         return self._scored(result | self._follow_costs(result))
 
@@ -160,6 +168,13 @@ class Algorithm:
                 cost = result[f"cost_mean/{key}"]
                 self._least[key] = min(self._least.get(key, cost), cost)
         return {f"cost_least/{key}": x for key, x in self._least.items()}
+
+    def use_average(self, is_wanted: bool) -> None:
+        """Puts the mean of the last policies in the place of the newest, or the newest back."""
+        with self.lock:
+            if self._average and self._average.use(is_wanted):
+                self._scores = {}
+                self.loop.weights_changed()
 
     def seconds(self) -> float:
         """The run's `time_total_s`, now."""
@@ -364,6 +379,8 @@ class Algorithm:
         """
         with self.lock:
             self.policies.set_weights(values)
+            if self._average:
+                self._average.reset()
             self.loop.weights_changed()
 
     def foreach_env(self, fn: Callable[[Any], Any], *, remember: bool = True) -> list[Any]:
@@ -421,6 +438,7 @@ class Algorithm:
                 "model": self.get_weights(),
                 "learner": weights.get_weights(self.policies.variables),
                 "plan": self.loop.arrays() if with_data else {},
+                "average": self._average.arrays() if self._average and with_data else {},
             }
         parts = self.network.task, state, groups, self.team
         return lambda path: checkpoint.write(path, to_plain(self.config), *parts)

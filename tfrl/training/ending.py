@@ -64,6 +64,7 @@ class Ending:
         config = self._algorithm.config
         is_near = self._limits.looks_solved(result, config)
         with self._algorithm.lock:
+            self._algorithm.use_average(True)
             try:
                 least = episodes_to_confirm(config) if is_near or config.limits else 2
                 return self._end(*self._within_limits(least))

@@ -60,7 +60,8 @@ def measure(
         raise OutOfTime
     if len(greedy) == len(sampled):  # Otherwise the time is up.
         affordable = int((budget - _steps(greedy + sampled)) * len(episodes) / _steps(episodes))
-        count = max(min(affordable, MOST - len(episodes)), least - len(episodes), 0)
+        most = MOST * (10 if episodes[0].costs else 1)  # A cost is steered close to its limit.
+        count = max(min(affordable, most - len(episodes)), least - len(episodes), 0)
         with contextlib.suppress(OutOfTime):
             episodes += play(count, seed + len(episodes), acts == "sampled", max_steps)
     return Score(acts, episodes, _steps(greedy + sampled), max_steps)
