@@ -52,6 +52,7 @@ nav:
       - training.md
       - long-memory.md
       - pictures.md
+      - limits-and-goals.md
       - several-agents.md
       - offline-data.md
       - evidence.md

@@ -51,7 +51,7 @@ class Checkpoint:
     as_written: dict[str, Any] = dataclasses.field(default_factory=dict)  # Before any migration.
 
     def arrays(self, group: str) -> dict[str, np.ndarray]:
-        """The arrays of `model`, `learner` or `plan`."""
+        """The arrays of `model`, `learner`, `plan` or `average`."""
         try:
             with zipfile.ZipFile(self.arrays_file) as archive:
                 members = archive.infolist()
