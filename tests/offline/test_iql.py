@@ -7,6 +7,8 @@ import tfrl
 from tests.helpers import same_weights
 from tests.offline.tasks import Match, log_of, random_log
 from tfrl.datasets.sampling import UNKNOWN, FragmentSampler, Steps
+from tfrl.learning.batch import unroll
+from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training import setup
@@ -132,6 +134,22 @@ def test_a_start_on_other_rewards_takes_their_unit_and_knows_a_log_again(tmp_pat
     with run("bb", 1000, start=tmp_path) as larger:
         assert larger.train()["learner/critic_loss"] < 10
     assert "was trained on this log" in caplog.text
+
+
+@pytest.mark.slow
+def test_sac_takes_over_the_critics_in_its_own_unit(tmp_path):
+    algo, _ = trained(mostly_wrong(scale=7), updates_per_iteration=50)
+    algo.save(tmp_path)
+    rows = Fragment.zeros(algo.network.task, 1, 1, 1)
+    action = np.float32([[[0, 1]]])
+
+    def q(learner, of):
+        unit, value = learner.unit(0.99), unroll(learner.model.valuer, rows)[0].value
+        return float(of(value)[0][0, 0] * unit["reward_scale"] + unit["level"])
+
+    expected = q(algo.learner, lambda features: algo.learner.critic.head.values(features, action))
+    with setup.start_from(tmp_path, tfrl.SACConfig(env=Match)) as sac:
+        assert q(sac.learner, lambda values: values(action)) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.slow

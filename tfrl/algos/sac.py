@@ -5,6 +5,7 @@ instead of sampled (Christodoulou 2019).
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from tfrl.learning.learner import Part, Update
 from tfrl.models.ensemble import ACTOR, CRITIC, Ensemble
 from tfrl.models.heads import Head, Outputs, SquashedHead
 from tfrl.models.network import Network
+from tfrl.models.normalizer import ReturnScale
 from tfrl.models.twin_q import TwinQ, critic_around
 from tfrl.ops.compiling import Tensors
 from tfrl.ops.distributions import Categorical, Joint
-from tfrl.ops.weights import seeded
+from tfrl.ops.weights import named_variables, seeded, set_weights
 from tfrl.replay.buffer import ReplayBatch
-from tfrl.specs.fragment import Fragment
+from tfrl.specs.fragment import Fragment, part_of
 from tfrl.specs.task import Task
 
 _FIRST_TEMPERATURE = 0.002  # Of the size of a return.
@@ -48,6 +50,27 @@ class SACLearner(replay.ReplayLearner[SACSettings]):
     def make_critic(config: SACSettings, task: Task) -> Network:
         with seeded((config.seed or 0) + 2**63):
             return critic_around(TwinQ(task, config.critic_hidden), config, task)
+
+    def fitted(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """IQL's critics carry over too, since they know the log's other actions. They are in
+        another unit, and come with a value and without a temperature."""
+        head, moments = "critic/head/", part_of(weights, "critic/return_scale/")
+        if not (
+            moments and f"{head}value/kernel0" in weights and f"{head}log_temperature" in weights
+        ):
+            return super().fitted(weights)
+        weights = {k: x for k, x in weights.items() if not k.startswith(f"{head}value/")}
+        set_weights(named_variables(scale := ReturnScale()), moments)
+        theirs, unit = scale.centred(self.config.gamma), scale.scale(self.config.gamma).numpy()
+        factor, level = (theirs[key].numpy() / unit for key in ("reward_scale", "level"))
+        last, groups = len(self.config.critic_hidden), max(self.network.actions.groups, 1)
+        for name in weights:
+            if name.startswith(f"{head}twins/") and name.endswith(
+                (f"/kernel{last}", f"/bias{last}")
+            ):
+                weights[name] = weights[name] * factor + ("bias" in name) * level / groups
+        weights[f"{head}log_temperature"] = np.log(np.float32(_FIRST_TEMPERATURE * unit))
+        return super().fitted(weights)
 
     def update(self, batch: ReplayBatch, timesteps: int) -> Update:
         config, state, drawn = self.config, self.state, batch.windows

@@ -102,6 +102,8 @@ def _line(result: Mapping[str, Any], before: Mapping[str, Any] | None) -> str:
         f"{result['episodes_total']:>7,} episodes",
         f"{rate:>7,.0f} steps/s",
     ]
+    if math.isnan(each) and not result["episodes_total"]:  # It learns from logs, and plays none.
+        del parts[2:4]
     if SCORE in result:
         parts.append(f"evaluation {result[SCORE]:.4g}")
     if "self_play/rating" in result:
