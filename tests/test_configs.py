@@ -71,7 +71,9 @@ def test_a_config_is_frozen():
     assert config.replace(lr=1).lr == 1 != config.lr
 
 
-@pytest.mark.parametrize("name", [name for name in plain.CONFIGS if name not in ("dt", "bc")])
+@pytest.mark.parametrize(
+    "name", [name for name in plain.CONFIGS if name not in ("dt", "bc", "iql")]
+)
 def test_a_config_reads_back_from_its_yaml(name):
     odd = {"a": "no", "b": "3e-4", "c": {1: math.inf}, "d": "010", "e": 1e-7, "f": "é: #"}
     odd |= {"walls": {(1, 2): [(3, 4)]}}

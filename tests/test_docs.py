@@ -125,7 +125,7 @@ def shrink():
         return train(*args, callback=lambda result: bool(callback(result)) or True, **options)
 
     setup.build, tfrl.train = small_build, short_train
-    tfrl.evaluate = lambda policy, _=2, **x: evaluate(policy, None if x.get("data") else 2, **x)
+    tfrl.evaluate = lambda policy, _=2, **x: evaluate(policy, 100 if x.get("data") else 2, **x)
     collecting.collect = lambda policy, out, _, **options: collect(policy, out, 2, **options)
 
 

@@ -87,7 +87,9 @@ def test_a_range_that_cannot_work_is_refused(spec, message):
 @pytest.mark.parametrize("algo", tfrl.configs.plain.CONFIGS)
 def test_every_default_range_is_valid(algo):
     for model in ["mlp"] if algo == "dt" else tfrl.configs.models.MODELS:
-        settings = {"algo": algo, "model": model} | ({"data": "x"} if algo in ("bc", "dt") else {})
+        settings = {"algo": algo, "model": model} | (
+            {"data": "x"} if algo in ("bc", "dt", "iql") else {}
+        )
         space = search_space.default(tfrl.configs.plain.from_plain(settings))
         assert "lr" not in search_space.changed(space, ["lr=off"], settings)
 

@@ -32,12 +32,13 @@ from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training import final_score
 
+_EPISODES, _MAX_STEPS = 100, 100_000
 _log = logging.getLogger("tfrl")
 
 
 def evaluate(
     policy: str | Path | Policy,
-    episodes: int | None = None,
+    episodes: int = _EPISODES,
     *,
     data: Any = None,
     columns: Mapping[str, Any] | None = None,
@@ -48,7 +49,7 @@ def evaluate(
     seed: int | None = None,
     explore: bool | None = None,
     target_return: float | None = None,
-    max_steps: int | None = None,
+    max_steps: int = _MAX_STEPS,
     video: str | Path | None = None,
     out: str | Path | None = None,
     **reading: Any,
@@ -59,7 +60,7 @@ def evaluate(
       policy: A policy, anything that `load_policy` accepts, or a controller: a function from an
         observation to an action, or its `module:callable`. A run's environment and classes are
         imported, so trust it like a script.
-      episodes: The number of episodes to play. The default is 100.
+      episodes: The number of episodes to play.
       data: Logged episodes to judge the policy on, instead of playing: a path or an `Episodes`.
       columns: What each column of `data` is. By default, it is as in the policy's own log.
       baseline: Another policy or controller, which plays the same seeds for a paired comparison.
@@ -71,7 +72,7 @@ def evaluate(
       explore: True samples actions, and False acts greedily. By default, the policy acts in the
         way that scored better in its run.
       target_return: The return to ask a Decision Transformer for.
-      max_steps: Cuts off an episode after this many steps. The default is 100,000.
+      max_steps: Cuts off an episode after this many steps.
       video: A `.gif` or `.mp4` file to record the episodes in.
       out: A picture to draw the estimate from `data` in.
       **reading: The other settings that say how to read `data`, such as `episode_length`.
@@ -94,8 +95,10 @@ def evaluate(
     logs = DataSettings().replace(data=data, columns=columns, **reading)
     place = {"env": env, "env_config": env_config, "wrappers": wrappers}
     if data is not None:
-        playing = {"episodes": episodes, "max_steps": max_steps, "video": video, **place}
-        for name in (k for k, x in (playing | {"baseline": baseline}).items() if x is not None):
+        playing = {"baseline": baseline, "video": video, **place}
+        playing |= {"episodes": episodes} if episodes != _EPISODES else {}
+        playing |= {"max_steps": max_steps} if max_steps != _MAX_STEPS else {}
+        for name in (k for k, x in playing.items() if x is not None):
             raise ConfigError(f"`{name}` is for playing episodes, and with `data` none are played.")
         picture = None if out is None else figures.check_path(out)
         result = evidence.on_logs(_judged(policy), logs, seed or 0, explore, target_return)
@@ -105,8 +108,6 @@ def evaluate(
     for name in (k for k, x in {"columns": columns, "out": out, **reading}.items() if x):
         raise ConfigError(f"`{name}` is for judging a policy on `data`, and there is none.")
 
-    episodes = 100 if episodes is None else episodes
-    max_steps = 100_000 if max_steps is None else max_steps
     require_at_least(episodes=(episodes, 1 if baseline is None else 2), max_steps=(max_steps, 1))
     video = None if video is None else check_path(Path(video).expanduser())
     with contextlib.ExitStack() as cleanup:

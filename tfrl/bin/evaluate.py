@@ -25,10 +25,8 @@ def define_flags() -> None:
     flags.DEFINE_string(
         "policy", None, "A run, a checkpoint, an export, a server's address or a module:rule."
     )
-    flags.DEFINE_integer("episodes", None, "The number of episodes to play. Default: 100.")
-    flags.DEFINE_integer(
-        "max_steps", None, "Cuts off an episode after this many steps. Default: 100000."
-    )
+    flags.DEFINE_integer("episodes", 100, "The number of episodes to play.")
+    flags.DEFINE_integer("max_steps", 100_000, "Cuts off an episode after this many steps.")
     common.define_play_flags()
     flags.DEFINE_string("baseline", None, "Another policy or rule, to play the same episodes.")
     flags.DEFINE_string("video", None, "Records the episodes in this .gif or .mp4 file.")
