@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -58,10 +57,6 @@ class PPOLearner(ActorCritic[PPOSettings]):
                 gain = min(_NOISE_GAIN, _MOST_GAIN * state["lr_factor"])
                 adapted["noise_lr"] = gain * min(timesteps / _NOISE_WARMUP, 1) * scheduled["lr"]
         return {**scheduled, **{name: np.float32(x) for name, x in adapted.items()}}
-
-    def rate_factors(self, settings: Scalars) -> list[tuple[Any, Any]]:
-        own = settings.get("noise_lr", settings["lr"])
-        return [("head/log_std", tf.math.divide_no_nan(own, settings["lr"]))]
 
     def learn(self, fragment: Fragment, order: tf.Tensor, settings: Scalars) -> Tensors:
         """A gradient step for each row of `order`, on the columns that it lists."""

@@ -29,7 +29,6 @@ from tfrl.specs.task import Task
 
 _FIRST_TEMPERATURE = 0.002  # Of the size of a return.
 _CHOICE_ENTROPY = 0.3  # Of the most that the legal choices allow.
-_MEMORY_RATE = 0.1
 _BOX_ENTROPY = -1.0  # Of each continuous element.
 
 
@@ -81,11 +80,6 @@ class SACLearner(replay.ReplayLearner[SACSettings]):
         if state["trained_rows"] < config.critic_warmup * config.batch_rows:
             return self.replayed(batch, timesteps, lr=np.float32(0))
         return self.replayed(batch, timesteps)
-
-    def rate_factors(self, settings: Scalars) -> list[tuple[Any, Any]]:
-        """A small change of a memory's weights grows along a sequence (Luo et al. 2024). Behind a
-        shortcut, the layers that follow it can learn in the meantime."""
-        return [(("torso/", "core/"), _MEMORY_RATE)] if self.network.has_shortcut else []
 
     def prepare(self, fragment: Fragment, settings: Scalars) -> Batch:
         """The soft target: r + gamma * (the smaller target value + temperature * entropy)."""

@@ -126,7 +126,6 @@ def _replay(config: ReplaySettings, long: ReplaySettings, task: Task) -> dict[st
     if wrappers.ends_in_a_stack(config.wrappers) and not config.logs:
         values["stacked_frames"] = can_stack(task.full)
     if isinstance(config, SACSettings):
-        values |= {"model.shortcut": True} if _takes_shortcut(config, task) else {}
         values["training_intensity"] = config.batch_rows / (2 if config.model.has_memory else 1)
     elif isinstance(config, QSettings):
         if not _is_given(config, "target_network_update_freq"):
@@ -145,13 +144,6 @@ def _replay(config: ReplaySettings, long: ReplaySettings, task: Task) -> dict[st
     return values
 
 
-def _takes_shortcut(config: Config, task: Task) -> bool:
-    """Whoever gives the layers after the memory gets exactly the network that they describe."""
-    model, is_flat = config.model, all(len(f.shape) < 2 for f in task.full.obs.fields)
-    is_own = model.encoder or model.is_custom or _is_given(config, "model.head_hidden")
-    return bool(model.has_memory and task.continuous and is_flat and not is_own)
-
-
 def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     width, model = _width(task), config.model
     values: dict[str, Any] = {}
@@ -159,7 +151,10 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
         values["model.hidden"] = (width,) * len(model.hidden)
     if model.has_memory and task.continuous:
         values["model.head_hidden"] = (width,)
-        if _takes_shortcut(config, task):
+        # Whoever gives the layers after the memory gets exactly the network that they describe.
+        is_own = model.encoder or model.is_custom
+        is_flat = all(len(f.shape) < 2 for f in task.full.obs.fields)
+        if is_flat and not is_own and not _is_given(config, "model.head_hidden"):
             values |= {"model.head_hidden": (width, width), "model.shortcut": True}
     # With discrete actions, the value's gradient is much of what teaches a memory.
     is_cheap = not any(model.pictures_in(task.obs))
@@ -210,8 +205,6 @@ def _reach(
     if span > 16:
         values["model.use_episode_step"] = model.gains_from_clock and lengths[0] == lengths[-1]
     length = min(max(span, 32), model.longest_sequence)
-    if isinstance(config, SACSettings) and span > 2 * length:
-        return values  # No sequence would cover an episode, and a batch would have few of them.
     if isinstance(config, ReplaySettings):  # A small buffer may have room for less.
         room = (config.rows_per_env - config.window_rows) // 4
         length = max(min(length, room), config.rollout_fragment_length)

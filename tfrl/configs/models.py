@@ -126,8 +126,8 @@ class MemoryConfig(ModelConfig):
     """Gives the memory the number of steps since the episode began, for tasks with fixed timing."""
     shortcut: bool = False
     """Adds the change in the observation since the last step as an input, and lets `head_hidden`
-    read the observation and its change directly. Policy-gradient algorithms and SAC choose it
-    for continuous actions, and every online algorithm for `lru`."""
+    read the observation and its change directly. Policy-gradient algorithms choose it for
+    continuous actions, and every online algorithm for `lru`."""
 
     @property
     def memory_settings(self) -> "MemoryConfig":

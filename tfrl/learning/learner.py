@@ -159,16 +159,13 @@ class BaseLearner(Generic[C]):
     def apply(self, gradient: tf.Tensor, settings: Scalars) -> Tensors:
         """Each network is clipped by itself, or a large error of a value would stall the policy."""
         shares = tf.split(gradient, [optimizer.size for optimizer in self.optimizers.values()])
-        factors = self.rate_factors(settings)
         each = [
-            optimizer.apply(share, settings.get(f"{name}_lr", settings["lr"]), factors)
+            optimizer.apply(
+                share, settings.get(f"{name}_lr", settings["lr"]), settings.get("noise_lr")
+            )
             for (name, optimizer), share in zip(self.optimizers.items(), shares, strict=True)
         ]
         return each[0] | {"skipped": tf.reduce_max([metrics["skipped"] for metrics in each])}
-
-    def rate_factors(self, settings: Scalars) -> list[tuple[Any, Any]]:
-        """For weights with a rate of their own, as `FlatAdam.apply` takes them."""
-        return []
 
     def gradient(self, model: Ensemble, batch: Batch) -> tuple[tf.Tensor, Tensors, Tensors]:
         networks = model.trained.values()

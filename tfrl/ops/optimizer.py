@@ -18,8 +18,8 @@ class FlatAdam:
         self, model: keras.layers.Layer, lr: float, clip: float | None, **adam: Any
     ) -> None:
         self.weights = self.trained(model)
-        self._clip = clip
-        self._names = [name for name, v in named_variables(model).items() if v.trainable]
+        self._clip, noise = clip, named_variables(model).get("head/log_std")
+        self._noise = None if noise is None else noise.value
         self.size = sum(weight.shape.num_elements() for weight in self.weights)
         self._step = keras.Variable(
             tf.zeros([self.size]), name="step"
@@ -34,8 +34,8 @@ class FlatAdam:
         """The variables that a gradient vector covers, in its order."""
         return [v.value for v in named_variables(model).values() if v.trainable]
 
-    def apply(self, gradient: tf.Tensor, lr: tf.Tensor, factors: Any = ()) -> dict[str, Any]:
-        """`factors` are pairs: what some weights' names begin with, and a factor on their rate."""
+    def apply(self, gradient: tf.Tensor, lr: tf.Tensor, noise_lr: Any = None) -> dict[str, Any]:
+        """`noise_lr` is the rate of a policy's `log_std`, if it has one of its own."""
         norm = tf.norm(gradient)
         finite = tf.math.is_finite(norm)
         if self._clip:
@@ -44,8 +44,8 @@ class FlatAdam:
         self._step.assign(tf.zeros_like(gradient))
         self.keras.apply([tf.where(finite, gradient, 0.0)], [self._step])
         steps = unflatten(tf.where(finite, self._step.value, 0.0), self.weights)
-        for name, weight, step in zip(self._names, self.weights, steps, strict=True):
-            for factor in (x for start, x in factors if name.startswith(start)):
-                step *= factor
+        for weight, step in zip(self.weights, steps, strict=True):
+            if noise_lr is not None and weight is self._noise:
+                step *= tf.math.divide_no_nan(noise_lr, lr)
             weight.assign_add(step)
         return {"grad_norm": norm, "skipped": 1 - tf.cast(finite, tf.float32)}
