@@ -124,8 +124,11 @@ def shrink():
     def short_train(*args, callback=lambda result: None, **options):
         return train(*args, callback=lambda result: bool(callback(result)) or True, **options)
 
+    def short_evaluate(policy, episodes=100, **options):
+        return evaluate(policy, episodes if options.get("data") else 2, **options)
+
     setup.build, tfrl.train = small_build, short_train
-    tfrl.evaluate = lambda policy, _=2, **x: evaluate(policy, 100 if x.get("data") else 2, **x)
+    tfrl.evaluate = short_evaluate
     collecting.collect = lambda policy, out, _, **options: collect(policy, out, 2, **options)
 
 
