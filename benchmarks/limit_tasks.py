@@ -46,7 +46,7 @@ class SpeedLimit(gymnasium.Wrapper):
 
 
 class Bits(gymnasium.Env):
-    """Each step flips one of `size` bits and costs 1, until they equal the goal, for `size` steps."""
+    """Each of up to `size` steps flips a bit and costs 1, until the bits equal the goal."""
 
     def __init__(self, size=20):
         self.size, self.action_space, bits = size, spaces.Discrete(size), spaces.MultiBinary(size)
