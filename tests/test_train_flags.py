@@ -83,7 +83,7 @@ def test_a_resume_keeps_the_limits_unless_any_is_given(parse, monkeypatch, line,
     ("line", "needed"),
     [
         ("--env=CartPole-v1", ""),
-        ("--algo=bc --data=a.json", " --env=YOUR_ENV"),
+        ("--algo=bc --data=a.json", " --data=OTHER_LOGS"),
     ],
 )
 def test_the_command_to_evaluate_has_what_it_needs(parse, monkeypatch, capsys, line, needed):
