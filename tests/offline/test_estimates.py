@@ -25,6 +25,16 @@ def whole(data):
     return Log(steps_of(data), np.arange(len(data.ends)))
 
 
+def confounded(size, shares, worth, harm):
+    """The log does not show whether times were good. `shares` take 1 in good and in bad ones."""
+    random = np.random.default_rng(0)
+    is_good = random.random(size) < 0.5
+    actions = random.random(size) < (share := np.where(is_good, *shares))
+    rewards = worth * is_good - harm * actions
+    columns = np.zeros((size, 1)), actions.astype(int), rewards, np.ones(size, bool)
+    return tfrl.Episodes.from_arrays(*columns, action_probs=np.where(actions, share, 1 - share))
+
+
 def holds(result, truth):
     return result["low"] <= truth <= result["high"]
 
@@ -201,11 +211,7 @@ def test_an_action_that_the_log_lacks_in_some_states_gives_unknown():
 @pytest.mark.slow
 def test_a_logger_that_saw_more_than_it_wrote_makes_the_estimators_disagree():
     """It takes 1 when things are going well anyway, and 1 itself does harm."""
-    random = np.random.default_rng(0)
-    is_good = random.random(4000) < 0.5
-    actions = random.random(4000) < (share := np.where(is_good, 0.8, 0.2))
-    columns = np.zeros((4000, 1)), actions.astype(int), is_good - 0.2 * actions, np.ones(4000, bool)
-    data = tfrl.Episodes.from_arrays(*columns, action_probs=np.where(actions, share, 1 - share))
+    data = confounded(4000, (0.8, 0.2), worth=1, harm=0.2)
     result = tfrl.evaluate(lambda obs: 1, data=data)
     assert result["estimators"]["fitted_q"]["low"] > result["logged_mean"]
     assert result["estimate"] == pytest.approx(0.3, abs=0.04)
@@ -216,11 +222,7 @@ def test_a_logger_that_saw_more_than_it_wrote_makes_the_estimators_disagree():
 @pytest.mark.slow
 def test_probabilities_that_show_a_hidden_cause_keep_fitted_q_from_a_verdict():
     """In bad times it almost never takes 1, which does harm."""
-    random = np.random.default_rng(0)
-    is_good = random.random(3000) < 0.5
-    actions = random.random(3000) < (share := np.where(is_good, 0.6, 0.002))
-    columns = np.zeros((3000, 1)), actions.astype(int), 3 * is_good - actions, np.ones(3000, bool)
-    data = tfrl.Episodes.from_arrays(*columns, action_probs=np.where(actions, share, 1 - share))
+    data = confounded(3000, (0.6, 0.002), worth=3, harm=1)
     result = tfrl.evaluate(lambda obs: 1, data=data)
     assert result["estimators"]["fitted_q"]["low"] > result["logged_mean"]
     assert (result["verdict"], holds(result, 0.5)) == ("unknown", True)

@@ -20,7 +20,6 @@ from tfrl.models.network import Network
 from tfrl.models.twin_q import TwinQ, critic_around
 from tfrl.ops import losses
 from tfrl.ops.compiling import Tensors, repeat
-from tfrl.ops.weights import seeded
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
 
@@ -55,8 +54,7 @@ class IQLLearner(BaseLearner[IQLSettings]):
 
     @staticmethod
     def make_critic(config: IQLSettings, task: Task) -> Network:
-        with seeded((config.seed or 0) + 2**63):
-            return critic_around(ValueAndTwinQ(task, config.critic_hidden), config, task)
+        return critic_around(ValueAndTwinQ(task, config.critic_hidden), config, task)
 
     def observe(self, steps: Steps, timesteps: int) -> None:
         logged.observe(self.model, steps)

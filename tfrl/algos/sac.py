@@ -22,7 +22,7 @@ from tfrl.models.normalizer import ReturnScale
 from tfrl.models.twin_q import TwinQ, critic_around
 from tfrl.ops.compiling import Tensors
 from tfrl.ops.distributions import Categorical, Joint
-from tfrl.ops.weights import named_variables, seeded, set_weights
+from tfrl.ops.weights import named_variables, set_weights
 from tfrl.replay.buffer import ReplayBatch
 from tfrl.specs.fragment import Fragment, part_of
 from tfrl.specs.task import Task
@@ -47,8 +47,7 @@ class SACLearner(replay.ReplayLearner[SACSettings]):
 
     @staticmethod
     def make_critic(config: SACSettings, task: Task) -> Network:
-        with seeded((config.seed or 0) + 2**63):
-            return critic_around(TwinQ(task, config.critic_hidden), config, task)
+        return critic_around(TwinQ(task, config.critic_hidden), config, task)
 
     def fitted(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         """IQL's critics carry over too, since they know the log's other actions. They are in

@@ -1,7 +1,7 @@
 """Settings of the algorithms that learn from replay."""
 
 import math
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
@@ -177,6 +177,13 @@ class TwinCritics(Settings):
     tau: Rate = 0.01
     """The Polyak averaging coefficient of the target critics, applied after each gradient step."""
 
+    @property
+    def has_critic(self) -> bool:
+        return True
+
+    def schedules(self: Any) -> dict[str, Schedule]:
+        return {"lr": self.lr, "critic_lr": self.lr if self.critic_lr is None else self.critic_lr}
+
 
 class SACSettings(TwinCritics, StartingData):
     """Soft actor-critic."""
@@ -200,15 +207,8 @@ class SACSettings(TwinCritics, StartingData):
     training_intensity: Positive = 128.0
 
     @property
-    def has_critic(self) -> bool:
-        return True
-
-    @property
     def hidden_keys(self) -> tuple[str | int, ...]:
         return self.critic_keys
-
-    def schedules(self) -> dict[str, Schedule]:
-        return {"lr": self.lr, "critic_lr": self.lr if self.critic_lr is None else self.critic_lr}
 
     @property
     def envs_per_sampler(self) -> int:

@@ -50,7 +50,7 @@ class BCSettings(_Fitted):
     function."""
 
 
-class IQLSettings(_Fitted, TwinCritics):
+class IQLSettings(TwinCritics, _Fitted):
     """Implicit Q-learning."""
 
     grad_clip: Positive | None = 10.0
@@ -64,19 +64,12 @@ class IQLSettings(_Fitted, TwinCritics):
     updates_per_iteration: Count = 1000
 
     @property
-    def has_critic(self) -> bool:
-        return True
-
-    @property
     def estimates_return(self) -> bool:
         return True
 
     @property
     def sequence_length(self) -> int:
         return self.rollout_fragment_length if self.model.has_memory else 1
-
-    def schedules(self) -> dict[str, Schedule]:
-        return {"lr": self.lr, "critic_lr": self.lr if self.critic_lr is None else self.critic_lr}
 
     def notices(self) -> list[str]:
         is_idle = self.rollout_fragment_length != 16 and not self.model.has_memory

@@ -20,16 +20,18 @@ def added(known: Sequence[Print], steps: Steps, split: Any = None) -> list[Print
     # A small task's steps come again by chance, so runs of them are summed until those do not.
     while doublings < _MOST_DOUBLINGS and len(np.unique(some := sums[:_TRIED])) < 0.999 * len(some):
         sums, doublings = _doubled(sums, doublings), doublings + 1
-    least = np.unique(sums >> np.uint64(24))[:_KEPT].astype(">u8")
-    text = least.view(np.uint8).reshape(-1, 8)[:, 3:].tobytes().hex()
+    text = "".join(f"{x:010x}" for x in np.unique(sums >> np.uint64(24))[:_KEPT].tolist())
     own = {"doublings": doublings, "checksums": text, "split": split}
     return [*(each for each in known if each != own), own][-_LOGS:]
 
 
 def is_among(known: Sequence[Print], steps: Steps) -> bool:
     """Whether over a twentieth of the steps are in one of those logs."""
+    if not known:
+        return False
+    of_rows = _of_rows(steps)
     for each in known:
-        text, sums = each["checksums"], _of_rows(steps)
+        text, sums = each["checksums"], of_rows
         theirs = np.array([int(text[i : i + 10], 16) for i in range(0, len(text), 10)], np.uint64)
         for done in range(min(each["doublings"], _MOST_DOUBLINGS)):
             sums = _doubled(sums, done)

@@ -76,7 +76,8 @@ def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> 
     lead, logged = estimators[name], float(log.returns.mean())
     # What follows an action that the log lacks may be as bad or as good as any logged episode.
     margin = min(unsupported, 1.0) * lead.room
-    (low, high), doubts = lead.interval() + margin, []
+    low, high = lead_low, lead_high = lead.interval() + margin
+    doubts = []
     if unsupported > _MOST_UNSUPPORTED:
         doubts.append(
             f"In about {min(unsupported, 1):.0%} of its episodes, the policy takes an action that "
@@ -95,7 +96,7 @@ def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> 
     if is_lost or is_thin:
         low, high = min(low, log.returns.min()), max(high, log.returns.max())
     for other, each in estimators.items():
-        (own_low, own_high), (lead_low, lead_high) = each.interval(), lead.interval() + margin
+        own_low, own_high = each.interval()
         if each.effective_episodes >= _FEW and (own_low > lead_high or own_high < lead_low):
             doubts.append(
                 f"The estimators disagree: {name} gives {lead.estimate:.4g}, and {other} "

@@ -11,6 +11,7 @@ from tfrl.models.actions import Actions
 from tfrl.models.heads import Outputs
 from tfrl.models.mlp import MLP, linear
 from tfrl.models.network import Network
+from tfrl.ops.weights import seeded
 from tfrl.specs.task import Task
 
 
@@ -64,13 +65,14 @@ class TwinQ(keras.layers.Layer):
 def critic_around(head: TwinQ, config: Config, task: Task) -> Network:
     """The actor's memory again. Without one, the head reads the observation itself."""
     model = config.model
-    return Network(
-        task.full,
-        model if model.has_memory else model.replace(hidden=()),
-        head,
-        normalize_observations=config.normalize_observations,
-        normalize_rewards=config.normalize_rewards,
-    )
+    with seeded((config.seed or 0) + 2**63):
+        return Network(
+            task.full,
+            model if model.has_memory else model.replace(hidden=()),
+            head,
+            normalize_observations=config.normalize_observations,
+            normalize_rewards=config.normalize_rewards,
+        )
 
 
 def layer_norm(x: tf.Tensor) -> tf.Tensor:

@@ -187,7 +187,7 @@ class Algorithm:
             if keys and not self._evaluator:
                 self._scores = {ESTIMATED: held_out.score(keys)}
                 if self.best:
-                    self.best.offer(held_out.score(keys), lambda: self._copy(with_data=False))
+                    self.best.offer(self._scores[ESTIMATED], lambda: self._copy(with_data=False))
                     self.best.write()
         return self._estimated[1]
 
