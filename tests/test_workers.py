@@ -20,7 +20,7 @@ from tests.games import Shifts
 from tests.helpers import Faulty, Toy, Traced, same_weights, shake, tiny, train_until_update
 from tests.sampling import sampled
 from tfrl.cluster.hosts import LocalHosts
-from tfrl.cluster.ray_hosts import RayHosts
+from tfrl.cluster.ray_hosts import RayHosts, start_locally
 from tfrl.cluster.ray_private import private_settings
 from tfrl.learning.batch import unroll
 from tfrl.models.recurrent import GRU
@@ -92,8 +92,7 @@ class TestOnTheUsersRay:
     @pytest.fixture(autouse=True, scope="class")
     @classmethod
     def users_ray(cls):
-        with private_settings():
-            ray.init("local", num_cpus=4, include_dashboard=False)
+        start_locally(4, shows_output=True)
         yield
         assert ray.is_initialized(), "tfrl stopped a Ray that it did not start"
         ray.shutdown()

@@ -11,12 +11,9 @@ pytestmark = pytest.mark.slow
 
 
 def start_ray():
-    import ray
+    from tfrl.cluster.ray_hosts import start_locally
 
-    from tfrl.cluster.ray_private import private_settings
-
-    with private_settings():
-        ray.init("local", num_cpus=3, include_dashboard=False)
+    start_locally(3, shows_output=True)
 
 
 @pytest.fixture(scope="module")

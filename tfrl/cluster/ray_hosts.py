@@ -226,7 +226,8 @@ def connected(address: str | None, cpus: int, shows_output: bool = True) -> Iter
         if address:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=shows_output)
         else:
-            _start_locally(cpus, shows_output)
+            with _sigterm_blocked():
+                start_locally(cpus, shows_output)
     except ConfigError:
         raise
     except (ConnectionError, ValueError) as error:
@@ -244,10 +245,10 @@ def connected(address: str | None, cpus: int, shows_output: bool = True) -> Iter
         _kill(family)
 
 
-def _start_locally(cpus: int, shows_output: bool) -> None:
+def start_locally(cpus: int, shows_output: bool) -> None:
     """Tries twice: on a busy machine one of Ray's processes now and then fails to come up."""
     before = set(psutil.Process().children())
-    with private_settings(), _sigterm_blocked():
+    with private_settings():
         for _ in range(2):
             try:
                 ray.init(
