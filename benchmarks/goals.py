@@ -36,22 +36,28 @@ def train(task, seed, run):
     config = CONFIGS[task.algo](**settings, **{} if task.hindsight else {"hindsight": False})
     result = suite.timed_run(config, run, stop_steps=task.steps)
     returns = tfrl.evaluate(run, suite.EPISODES, seed=suite.EVALUATION_SEED)["returns"]
-    success = statistics.fmean(x > task.failure for x in returns)
-    return result | {"final": statistics.fmean(returns), "success": success}
+    return result | {"returns": returns}
+
+
+def peer(task, seed, out):
+    suite.sb3(task, seed, out, "sb3_her")
+
+
+def scores(runs, task):
+    """Each run's mean return, and its share of episodes that reached their goal."""
+    means = [suite.shown(statistics.fmean(run["returns"])) for run in runs]
+    shares = [statistics.fmean(x > task.failure for x in run["returns"]) for run in runs]
+    return [", ".join(means), ", ".join(f"{share:.0%}" for share in shares)]
 
 
 def table(directory):
-    print("| Task | Steps | Return | Success | Stable-Baselines3 |\n" + "| --- " * 5 + "|")
+    print("| Task | Steps | Return | Success | The peer's return | Its success |")
+    print("| --- " * 6 + "|")
     for name, task in TASKS.items():
         if runs := suite.results(directory, "tfrl", name):
-            theirs = suite.results(directory, "peer", name)
-            cells = [
-                ", ".join(suite.shown(run["final"]) for run in runs),
-                ", ".join(f"{run['success']:.0%}" for run in runs),
-                ", ".join(f"{suite.shown(x['final'])} and {x['success']:.0%}" for x in theirs),
-            ]
+            cells = scores(runs, task) + scores(suite.results(directory, "peer", name), task)
             print(f"| {name} | {task.steps / 1e6:g}M | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
-    suite.main(__doc__, TASKS, train, table)
+    suite.main(__doc__, TASKS, train, table, peer)

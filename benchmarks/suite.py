@@ -121,9 +121,9 @@ def train(task, seed, run):
     }
 
 
-def sb3(task, seed, out):
+def sb3(task, seed, out, script="sb3_suite"):
     arguments = task.algo, task.env, seed, getattr(task, "peer_steps", None) or task.steps, out
-    command = [PEERS / "sb3/bin/python", "-m", "benchmarks.peers.sb3_suite", *arguments]
+    command = [PEERS / "sb3/bin/python", "-m", f"benchmarks.peers.{script}", *arguments]
     subprocess.run(list(map(str, command)), cwd=ROOT, check=True)
 
 
