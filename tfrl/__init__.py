@@ -6,6 +6,7 @@ Importing this loads neither TensorFlow nor Ray: each is imported where it is fi
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tfrl.analysis.drift import drift
 from tfrl.analysis.evaluation import evaluate
 from tfrl.api import (
     A2CConfig,
@@ -28,6 +29,7 @@ from tfrl.envs.ids import register_tasks
 from tfrl.envs.making import EnvContext
 from tfrl.serving.loading import export, load_policy
 from tfrl.serving.policy import Policy
+from tfrl.serving.versions import rollback
 from tfrl.training.run import train
 from tfrl.training.setup import restore
 
@@ -63,6 +65,7 @@ __all__ = [
     "Policy",
     "SACConfig",
     "WorkerError",
+    "drift",
     "evaluate",
     "export",
     "load_policy",
@@ -70,6 +73,7 @@ __all__ = [
     "register_model",
     "restore",
     "returns",
+    "rollback",
     "testing",
     "train",
 ]

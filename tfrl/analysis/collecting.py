@@ -84,17 +84,13 @@ def _noting(policy: Policy, probs: list[float]) -> Policy:
     A greedy one is certain. A continuous sample has its density in the action's own units, before
     it is clipped.
     """
-    log_scale = 0.0
-    # A Decision Transformer's continuous actions are certain, even when it samples.
-    if policy.description.task.continuous and policy.description.algo != "dt":
-        from tfrl.models.actions import Actions  # It loads TensorFlow.
-
-        log_scale = np.log(Actions(policy.description.task).scale, dtype=float).sum()
 
     def run(signature: str, inputs: Any) -> Any:
         outputs = policy.run(signature, inputs)
-        is_sampled = "log_prob" in outputs
-        probs.append(float(np.exp(outputs["log_prob"][0] - log_scale)) if is_sampled else 1.0)
+        log_probs = outputs.get("log_prob")
+        probs.append(
+            1.0 if log_probs is None else policy.description.probabilities(log_probs).item()
+        )
         return outputs
 
     noting = copy.copy(policy)

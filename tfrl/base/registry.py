@@ -99,8 +99,8 @@ def find_model(name: str | type, kind: str = "model", *, may_import: bool = True
         return name
     if name not in MODELS and name.lower().endswith((".keras", ".h5", ".hdf5")):
         raise ConfigError(
-            f"{name} is a file, and a core or an encoder is a Keras layer's class. Write a layer "
-            "that loads the file with `keras.saving.load_model`, and name it as module:Class."
+            f"{name} is a file. A core is a Keras layer's class, named as module:Class. Only "
+            "`model.encoder` takes a file, which must be in the .keras format."
         )
     if ":" in name:
         found = find(name, may_import=may_import)

@@ -8,6 +8,7 @@ from absl import flags
 
 import tfrl
 from tfrl.bin import common
+from tfrl.serving import layout, origin
 
 
 def define_flags() -> None:
@@ -20,7 +21,9 @@ def define_flags() -> None:
 def main() -> None:
     policy, export_dir = common.required("policy"), common.required("export_dir")
     version = tfrl.export(policy, export_dir, common.FLAGS.format, force=common.FLAGS.force)
+    newest = layout.find(version) or layout.find_team(version)[0]
     print(f"Exported {version}")
+    print(common.printable(f"It is {origin.in_words(layout.description(newest).origin)}."))
 
 
 def run() -> None:

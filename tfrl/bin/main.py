@@ -11,6 +11,8 @@ COMMANDS = {
     "evaluate": "Play episodes with a policy and report its score",
     "export": "Export a policy for serving",
     "serve": "Serve an export over REST and gRPC",
+    "drift": "Compare the inputs in a log with those of training",
+    "rollback": "Serve an earlier version of an export",
     "tune": "Search for better settings",
     "compare": "Compare the scores of runs, over their seeds",
     "diagnose": "Find out why a run does not learn",

@@ -55,7 +55,7 @@ def define_flags() -> None:
     )
     flags.DEFINE_bool("resume", False, "Continues the run in --run_dir, or starts it if it is new.")
     flags.DEFINE_string(
-        "init_from", None, "Starts a new run from the weights of this run or checkpoint."
+        "init_from", None, "Starts a new run from the weights of this run, checkpoint or export."
     )
 
 

@@ -12,6 +12,12 @@ from tfrl.configs.models import resolve_model
 from tfrl.configs.off_policy import SACSettings, TwinCritics
 from tfrl.configs.on_policy import PolicyGradientSettings
 
+_CRITIC = {"critic_keys", "critic_width", "critic_activation", "critic_hidden"}
+_TEAM = {"policies", "agent_ids", "central_critic"}
+_INPUTS = {"ignore_keys", "wrappers"}
+# All that `started_from` reads of a stored config, and so all that an export keeps of it.
+SHAPING = {"format_version", "algo", "model", "separate_critic", *sizes.DT_SIZES}
+SHAPING |= _CRITIC | _TEAM | _INPUTS
 _SENDING = {"tracking", "shared_keys"}  # Only the caller may ask for anything to leave the run.
 _NULL_MEANS_STORED = "seed", "horizon", "target_return"
 # A new environment or new data comes with its own.
@@ -62,10 +68,7 @@ def started_from(config: Config, stored: Mapping[str, Any], is_team: bool) -> Co
         values["critic_warmup"] = 0 if old.algo == config.algo else 2000
     config = config.replace(**{key: values[key] for key in values.keys() & fields - given})
 
-    keys = {"ignore_keys", "wrappers"}
-    if config.has_critic:
-        keys |= {"critic_keys", "critic_width", "critic_activation", "critic_hidden"}
-    keys |= {"policies", "agent_ids", "central_critic"} if is_team else set()
+    keys = _INPUTS | (_CRITIC if config.has_critic else set()) | (_TEAM if is_team else set())
     layers = stored["model"].keys() - {"encoder", "encoder_kwargs", "kwargs"}
     return _keeping(config, stored, keys, layers)
 

@@ -9,6 +9,7 @@ import pydantic
 
 from tfrl.base import registry
 from tfrl.base.errors import ConfigError
+from tfrl.configs import stored_model
 from tfrl.configs.base import Depth, Float, Settings, Weight, Width
 from tfrl.specs import pictures
 from tfrl.specs.spaces import Layout
@@ -50,11 +51,11 @@ class ModelConfig(Settings):
     channels_first: bool | None = None
     """Whether an image's channels come before its height and width. By default, tfrl infers this
     from the shape."""
-    encoder: Any = None
-    """A Keras layer that replaces the default encoder: a class, `module:Class` or a registered
-    name."""
+    encoder: Annotated[Any, pydantic.BeforeValidator(stored_model.stored)] = None
+    """Replaces the default encoder: a Keras model or its `.keras` file, or a layer's class,
+    `module:Class` or registered name."""
     encoder_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Keyword arguments for `encoder`."""
+    """Keyword arguments for the class of `encoder`. A Keras model takes only `trainable`."""
 
     @property
     def context_steps(self) -> int:
@@ -96,8 +97,17 @@ class ModelConfig(Settings):
             raise ConfigError("`encoder` takes the place of `image_encoder`; leave one out.")
         if self.encoder in ("grid", "nature", "impala") and self.encoder not in registry.MODELS:
             raise ConfigError(f"For that network, set model.image_encoder={self.encoder} instead.")
-        if not isinstance(self.encoder, str | type | None):
-            raise ConfigError(f"`encoder` must be a class or its name, not {self.encoder!r}.")
+        if isinstance(self.encoder, stored_model.StoredModel):
+            if (given := self.encoder_kwargs) not in (
+                {},
+                {"trainable": True},
+                {"trainable": False},
+            ):
+                raise ConfigError(f"A Keras model takes only `trainable`, true or false: {given}.")
+        elif not isinstance(self.encoder, str | type | None):
+            raise ConfigError(
+                f"`encoder` must be a Keras model, a class or its name, not {self.encoder!r}."
+            )
         return self
 
 

@@ -14,6 +14,7 @@ from tfrl.base.errors import ConfigError, check_version, suggest
 from tfrl.configs.base import Settings
 from tfrl.configs.common import Config
 from tfrl.configs.models import MODELS, CustomConfig
+from tfrl.configs.stored_model import StoredModel
 from tfrl.configs.text import FORMAT_VERSION, MAX_DEPTH, dump, require_small
 
 CONFIGS: dict[str, type[Config]] = {}  # Filled by the table in `tfrl.api`.
@@ -34,6 +35,8 @@ def as_plain(value: Any, is_argument: bool = False) -> Any:
     """An argument of a user's code must come back as it was, so a name cannot stand for it."""
     if isinstance(value, Settings):
         return {key: as_plain(item, isinstance(item, dict)) for key, item in value}
+    if isinstance(value, StoredModel):
+        return {"architecture": value.architecture, "file": value.file}
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value

@@ -23,6 +23,8 @@ def shared(values: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(model := found.get("model"), Mapping):
         arguments = model.keys() & {"kwargs", "encoder_kwargs"}
         found["model"] = {**model, **{key: _without_text(model[key], keys) for key in arguments}}
+        if isinstance(model.get("encoder"), Mapping):  # A Keras model, and its path.
+            found["model"]["encoder"] = WITHHELD
     if found.get("wrappers"):
         found["wrappers"] = [
             {name: _without_text(arguments, keys)} if arguments else name

@@ -84,13 +84,13 @@ def widen_to_mask(action_space: spaces.Space, observation_space: spaces.Space) -
                 raise DataError("List every action under `categories`, in the order of the mask.")
             part = named(kind(counts, start=part.start), names_of(part))
         parts.append(part)
-    return named(_as_space(layout.nest(parts)), layout.names)
+    return named(as_space(layout.nest(parts)), layout.names)
 
 
-def _as_space(tree: Tree) -> spaces.Space:
+def as_space(tree: Tree) -> spaces.Space:
     if isinstance(tree, dict):
-        return spaces.Dict({key: _as_space(part) for key, part in tree.items()})
-    return spaces.Tuple(map(_as_space, tree)) if isinstance(tree, tuple) else tree
+        return spaces.Dict({key: as_space(part) for key, part in tree.items()})
+    return spaces.Tuple(map(as_space, tree)) if isinstance(tree, tuple) else tree
 
 
 def _blocks(array: np.ndarray) -> list[np.ndarray]:

@@ -30,5 +30,11 @@ def fitted(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     return (
         {name: given[name] for name in given.keys() - spread - anew}
         | {name: np.zeros(own[name].shape, np.float32) for name in spread & own.keys()}
-        | {name: own[name].numpy() for name in anew & own.keys()}
+        | {name: _first(name, own[name], given) for name in anew & own.keys()}
     )
+
+
+def _first(name: str, variable: Any, given: Mapping[str, Any]) -> np.ndarray:
+    """A new critic's copy of a Keras model starts as the policy's, since it may be frozen."""
+    _, model, rest = name.partition("encoder/custom/parts/")
+    return given.get(model + rest, variable.numpy())

@@ -7,10 +7,7 @@ import tensorflow as tf
 
 from tfrl.models.encoder import one_hots
 from tfrl.ops.distributions import Categorical, Distribution, Joint
-from tfrl.specs.spaces import Field
-from tfrl.specs.task import Task
-
-_HUGE = 1e9  # A bound this far out stands for "none", as finfo.max often does.
+from tfrl.specs.task import Task, action_range
 
 
 class Actions:
@@ -25,7 +22,7 @@ class Actions:
         self.task, self.groups = task, len(task.counts)
         zeros = np.zeros(self.groups)
         indices = np.stack([zeros, task.counts - 1, zeros, zeros + 1, zeros, zeros + 1])
-        ranges = [indices, *map(_range, task.continuous)]
+        ranges = [indices, *map(action_range, task.continuous)]
         *limits, whole, bounded = np.concatenate(ranges, 1, dtype="f4")
         self.low, self.high, self.centre, self.scale = limits
         self.is_whole, self.is_bounded = whole > 0, bounded > 0
@@ -116,23 +113,3 @@ class Actions:
         # An agent that waits has no choice, and PettingZoo has it send the first.
         is_first = np.arange(task.exists.shape[1]) == 0
         return legal | (~tf.reduce_any(legal, -1, keepdims=True) & is_first)
-
-
-def _range(field: Field) -> np.ndarray:
-    """Rows of low, high, centre, scale, whether whole and whether bounded, for a Box's elements."""
-    low, high = (x.ravel().astype(np.float64) for x in (field.space.low, field.space.high))
-    whole = field.space.dtype.kind != "f"
-    narrow = high / 2 - low / 2 < _HUGE / 2
-    has_low, has_high = narrow | (low > -_HUGE), narrow | (high < _HUGE)
-    both = has_low & has_high
-    with np.errstate(invalid="ignore", over="ignore"):
-        one_sided = np.where(has_low, low + 1, np.where(has_high, high - 1, 0))
-        centre = np.where(both, low / 2 + high / 2, one_sided)
-        scale = np.where(both & (high > low), (high - low + whole) / 2, 1)
-    # Inwards to float32, so that a clipped action is a member of the space.
-    limit = 2.0**62 if whole else float(min(np.finfo(t).max for t in (field.space.dtype, "f4")))
-    low, high = np.clip(low, -limit, limit), np.clip(high, -limit, limit)
-    low32, high32 = low.astype(np.float32), high.astype(np.float32)
-    low32 = np.where(low32 < low, np.nextafter(low32, np.float32(limit)), low32)
-    high32 = np.where(high32 > high, np.nextafter(high32, np.float32(-limit)), high32)
-    return np.stack([low32, high32, centre, scale, np.full(field.size, whole), both])

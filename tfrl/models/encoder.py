@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from tfrl.base.errors import ConfigError
 from tfrl.configs.models import ModelConfig
+from tfrl.configs.stored_model import StoredModel
 from tfrl.models import image_networks
+from tfrl.models.keras_encoder import KerasEncoder
 from tfrl.models.layers import user_layer
 from tfrl.models.normalizer import Normalizer
 from tfrl.models.pictures import channels_last, picture_input
@@ -74,7 +76,11 @@ class Encoder(keras.layers.Layer):
     def __init__(self, layout: Layout, normalize: bool, model: ModelConfig) -> None:
         super().__init__()
         self.layout = layout
-        self.custom = model.encoder and user_layer(model.encoder, model.encoder_kwargs)
+        self.custom = (
+            KerasEncoder(model.encoder, layout, **model.encoder_kwargs)
+            if isinstance(model.encoder, StoredModel)
+            else model.encoder and user_layer(model.encoder, model.encoder_kwargs)
+        )
         pictures = model.pictures_in(layout)
         self.fields = [
             picture_input(picture, normalize)
@@ -90,8 +96,11 @@ class Encoder(keras.layers.Layer):
         self.built = True
 
     def call(self, obs: Sequence[tf.Tensor]) -> tf.Tensor:
-        parts = [field(leaf) for field, leaf in zip(self.fields, self._rows(obs), strict=True)]
-        encoded = self.custom(self.layout.nest(parts)) if self.custom else self._join(parts)
+        if isinstance(self.custom, KerasEncoder):
+            encoded = self.custom(self._rows(obs))
+        else:
+            parts = [field(leaf) for field, leaf in zip(self.fields, self._rows(obs), strict=True)]
+            encoded = self.custom(self.layout.nest(parts)) if self.custom else self._join(parts)
         if encoded.shape.rank != 2:
             raise ConfigError(f"An encoder must return [N, features], not {encoded.shape}.")
         return tf.reshape(encoded, [obs[0].shape[0], -1, encoded.shape[-1]])

@@ -1,6 +1,8 @@
 """A policy that a server runs, known only by what the server says of it."""
 
+import collections
 import functools
+import logging
 import time
 import zlib
 from collections.abc import Callable
@@ -10,7 +12,7 @@ import numpy as np
 
 from tfrl.base.errors import CheckpointError, DataError, Error
 from tfrl.serving.address import Address
-from tfrl.serving.policy import Policy
+from tfrl.serving.policy import Decided, Policy, Requests
 from tfrl.serving.transports import Arrays, CallError, Grpc, Rest
 from tfrl.specs.description import Description
 
@@ -45,7 +47,9 @@ class Server:
     def policy(self, version: int, text: bytes) -> Policy:
         """A policy that calls this version, whose description is `text`, and no other."""
         about = Description.from_text(text, self.address)
-        return Policy(about, functools.partial(self.predict, version))
+        policy = Policy(about, functools.partial(self.predict, version))
+        policy.version = version
+        return policy
 
     def _call(self, attempt: Callable[[float], Any]) -> Any:
         address, retries = self.address, 0
@@ -70,7 +74,8 @@ class Server:
 
 
 class RemotePolicy(Policy):
-    """Each episode starts on the version that the address stands for then, and stays on it.
+    """Each episode starts on the version that the address stands for then, and stays on it while
+    that is served.
 
     `description` and `run` are those of the version that was being served when this was made.
     """
@@ -81,19 +86,70 @@ class RemotePolicy(Policy):
         self._known: dict[int, tuple[int, bytes]] = {}  # Each version's last mark and description.
         _, first = self._on_current(self._at)
         super().__init__(first.description, first.run)
+        self.version, self._moved = first.version, set[int]()
 
-    def act(self, obs: Any, state: Any = None, **options: Any) -> tuple[Any, np.ndarray]:
-        if state is None:
-            return self._on_current(lambda version: self._act(version, None, obs, None, options))
-        version, mark, state = self._split(state)
+    def _decide(self, requests: Requests, explore: bool | None, target: Any) -> list[Decided]:
+        starting, groups = {}, collections.defaultdict[bytes, Requests](dict)
+        for row, (obs, state, *rest) in requests.items():
+            if state is None:
+                starting[row] = requests[row]
+            else:
+                tag, own = _split(state)
+                groups[tag][row] = obs, own, *rest
+        by_tag = {self._parsed(tag): group for tag, group in groups.items()}
+        decided: list[Decided] = []
+
+        def on(version: int, mark: int, policy: Policy, group: Requests) -> Decided:
+            policy._random = self._random
+            (answer,) = policy._decide(dict(sorted(group.items())), explore, target)
+            tag = np.array([(version << 32 | mark) >> shift & 0xFFFF for shift in _SHIFTS], "f4")
+            tags = np.broadcast_to(tag, (len(group), len(tag)))
+            return answer._replace(states=np.concatenate([answer.states, tags], 1))
+
+        def start(version: int, starting: Requests, gone: dict[int, Requests]) -> Decided:
+            """On the served version, in one call with the episodes that are on it already."""
+            mark, policy = self._at(version)
+            for old, group in gone.items():
+                starting = starting | self._afresh(group, old, policy)
+            answer = on(version, mark, policy, starting | by_tag.get((version, mark), {}))
+            by_tag.pop((version, mark), None)
+            return answer
+
+        if starting:
+            decided.append(self._on_current(lambda version: start(version, starting, {})))
+        gone: dict[int, Requests] = collections.defaultdict(dict)
+        while by_tag:
+            (version, mark), group = by_tag.popitem()
+            try:
+                decided.append(on(version, *self._at(version, mark), group))
+            except NotServedError as error:
+                if self._server.address.version is not None:
+                    raise _gone(version, error) from None
+                gone[version] |= group
+        if gone:
+            decided.append(self._on_current(lambda version: start(version, {}, gone)))
+        return decided
+
+    def _afresh(self, group: Requests, old: int, served: Policy) -> Requests:
+        """Episodes whose version is gone, as new ones. A memory is given up only in a rollback."""
+        about, version = served.description, served.version or 0
+        has_memory = any(len(x[1]) > about.task.action_size for x in group.values())
+        if has_memory and old <= version and old not in about.withdrawn:
+            raise _gone(old, f"The server has moved on to version {version}.")
+        if old not in self._moved:
+            self._moved.add(old)
+            logging.getLogger("tfrl").warning(
+                "Version %d is no longer served, so its episodes go on with version %d%s.",
+                *(old, version, ", each with an empty memory" * has_memory),
+            )
+        return {row: (request[0], None, None, None) for row, request in group.items()}
+
+    def _owner(self, state: Any) -> Policy:
+        version, mark = self._parsed(_split(state)[0])
         try:
-            return self._act(version, mark, obs, state, options)
-        except NotServedError as error:
-            raise CheckpointError(
-                f"This episode began on version {version}, which is gone from the server, and its "
-                "state means nothing to another version. Start a new episode, or replay this one "
-                f"with `prev_action=`. {error}"
-            ) from None
+            return self._at(version, mark)[1]
+        except Error:  # An episode can be ended in the log without its server.
+            return self
 
     def _on_current(self, use: Callable[[int], Any]) -> Any:
         version = self._server.version()
@@ -112,31 +168,36 @@ class RemotePolicy(Policy):
             raise NotServedError("Its number now belongs to another model.")
         return known[0], self._policy(version, known[1])
 
-    def _act(
-        self, version: int, mark: int | None, obs: Any, state: Any, options: Any
-    ) -> tuple[Any, np.ndarray]:
-        mark, policy = self._at(version, mark)
-        policy._random = self._random
-        action, state = policy.act(obs, state, **options)
-        tag = [(version << 32 | mark) >> shift & 0xFFFF for shift in _SHIFTS]
-        return action, np.concatenate([state, tag], dtype=np.float32)
-
-    def _split(self, state: Any) -> tuple[int, int, np.ndarray]:
-        try:
-            state = np.asarray(state, np.float32)
-            parts = state[-len(_SHIFTS) :].tolist()
-            valid = all(x.is_integer() and 0 <= x <= 0xFFFF for x in parts) and parts[0] < 0x8000
-            tag = sum(int(x) << shift for x, shift in zip(parts, _SHIFTS, strict=True))
-        except (ValueError, TypeError, IndexError, AttributeError, OverflowError):
-            valid = False
-        if not valid:
+    def _parsed(self, text: bytes) -> tuple[int, int]:
+        """A tag's version and mark."""
+        parts = np.frombuffer(text, np.float32).tolist()
+        is_valid = all(x.is_integer() and 0 <= x <= 0xFFFF for x in parts)
+        if not (is_valid and len(parts) == len(_SHIFTS) and parts[0] < 0x8000):
             raise DataError(
                 "`state` does not end in a model's version. Pass what this policy's last `act` "
                 "returned, or None to start an episode."
             )
+        tag = sum(int(x) << shift for x, shift in zip(parts, _SHIFTS, strict=True))
         version, mark = divmod(tag, 2**32)
         if (pinned := self._server.address.version) not in (None, version):
             raise DataError(
                 f"`state` is from version {version}, but this policy is version {pinned}."
             )
-        return version, mark, state[: -len(_SHIFTS)]
+        return version, mark
+
+
+def _split(state: Any) -> tuple[bytes, Any]:
+    """Its tag, which is empty if it is no array, and the model's own state."""
+    try:
+        state = np.asarray(state, np.float32)
+        return state[-len(_SHIFTS) :].tobytes(), state[: -len(_SHIFTS)]
+    except (ValueError, TypeError, IndexError, OverflowError):
+        return b"", state
+
+
+def _gone(version: int, reason: object) -> CheckpointError:
+    return CheckpointError(
+        f"This episode began on version {version}, which is gone from the server, and its state "
+        "means nothing to another version. Start a new episode, or replay this one with "
+        f"`prev_action=`. {reason}"
+    )

@@ -16,7 +16,7 @@ from tfrl.base.errors import CheckpointError, ConfigError, import_extra
 from tfrl.configs.common import Config
 from tfrl.models.actor import Actor
 from tfrl.ops.compiling import Tensors
-from tfrl.serving import graph_inputs, layout, probes, runtimes, saved_model, vetting, wire
+from tfrl.serving import graph_inputs, layout, origin, probes, runtimes, saved_model, vetting, wire
 from tfrl.serving.live import live_policy
 from tfrl.serving.signatures import signatures
 from tfrl.specs.description import Description
@@ -32,6 +32,7 @@ def export_network(
     format: str = "saved_model",
     role: Role | None = None,
     force: bool = False,
+    trained: origin.Trained | None = None,
 ) -> Path:
     """Adds the next numbered version to `export_dir`. It appears whole and right, or not at all."""
     base = Path(export_dir).expanduser()
@@ -42,6 +43,7 @@ def export_network(
     live = live_policy(network, config.replace(xla=False), role)  # A few steps would not repay XLA.
     about = dataclasses.replace(live.description, weights_digest=_digest(network))
     with files.writing(f"the export {base}"), layout.drafting(base) as draft:
+        about = origin.add(draft, base, about, config, trained) if trained else about
         with _explaining(format):
             if format == "saved_model":
                 _write_for_servers(network, about, draft, _reads_only_obs(network, config))
@@ -59,7 +61,12 @@ def export_network(
 
 
 def export_team(
-    actors: Mapping[Role, Actor], config: Config, export_dir: str | Path, format: str, force: bool
+    actors: Mapping[Role, Actor],
+    config: Config,
+    export_dir: str | Path,
+    format: str,
+    force: bool,
+    trained: origin.Trained,
 ) -> Path:
     """Adds a version to each policy's own directory in `export_dir`, which it gives."""
     base = Path(export_dir).expanduser()
@@ -67,7 +74,7 @@ def export_team(
     for role, actor in () if force else actors.items():  # All of the team, or none of it.
         layout.require_same_spaces(base / role.name, actor.task, config)
     for role, actor in actors.items():
-        export_network(actor, config, base / role.name, format, role, force)
+        export_network(actor, config, base / role.name, format, role, force, trained)
     return base
 
 
@@ -98,17 +105,10 @@ def _explaining(format: str) -> Iterator[None]:
         ) from error
 
 
-def _function(run: Callable[[Tensors], Tensors], specs: graph_inputs.Specs) -> Any:
-    def call(*tensors: tf.Tensor) -> Tensors:
-        return run(graph_inputs.checked(dict(zip(specs, tensors, strict=True)), specs))
-
-    return tf.function(call, list(specs.values()), autograph=False)
-
-
 def _write_for_servers(network: Actor, about: Description, draft: Path, obs_only: bool) -> None:
     text, table = about.to_text(), signatures(network)
-    functions = {name: _function(*signature) for name, signature in table.items()}
-    functions["describe"] = _function(
+    functions = {name: graph_inputs.function(*signature) for name, signature in table.items()}
+    functions["describe"] = graph_inputs.function(
         lambda inputs: {"description": tf.fill(tf.shape(inputs["request"]), text)},
         {"request": tf.TensorSpec([None], tf.bool, "request")},
     )
@@ -141,7 +141,7 @@ def _obs_only_functions(
     both = [tuple(obs_specs.values()), tuple(unread.values())]
     return {
         "serving_default": tf.function(call, both, autograph=False),
-        probes.OBS_ONLY: _function(act, obs_specs),
+        probes.OBS_ONLY: graph_inputs.function(act, obs_specs),
     }
 
 
@@ -174,7 +174,9 @@ def _write_warm_up(about: Description, draft: Path, obs_only: bool) -> None:
 def _write_litert(network: Actor, draft: Path) -> None:
     import_extra("ai_edge_litert.interpreter", "edge")
     source = draft.with_name("source")
-    _write_saved_model({name: _function(*x) for name, x in signatures(network).items()}, source)
+    _write_saved_model(
+        {name: graph_inputs.function(*x) for name, x in signatures(network).items()}, source
+    )
     converter = tf.lite.TFLiteConverter.from_saved_model(str(source), list(probes.SIGNATURES))
     (draft / layout.MODEL_FILES["litert"]).write_bytes(converter.convert())
 
@@ -186,7 +188,10 @@ def _write_onnx(network: Actor, draft: Path) -> None:
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
     for name, (run, specs) in signatures(network).items():
         model, _ = convert.from_function(
-            _function(run, specs), list(specs.values()), _ONNX_OPSET, custom_op_handlers=handlers
+            graph_inputs.function(run, specs),
+            list(specs.values()),
+            _ONNX_OPSET,
+            custom_op_handlers=handlers,
         )
         (draft / runtimes.ONNX_FILES[name]).write_bytes(model.SerializeToString())
 

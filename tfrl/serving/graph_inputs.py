@@ -1,12 +1,22 @@
 """What an exported graph does with its inputs before the network sees them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import tensorflow as tf
 
 from tfrl.ops.compiling import Tensors
 
 Specs = Mapping[str, tf.TensorSpec]
+
+
+def function(run: Callable[[Tensors], Tensors], specs: Specs) -> Any:
+    """A signature as a `tf.function`, for batches of any size."""
+
+    def call(*tensors: tf.Tensor) -> Tensors:
+        return run(checked(dict(zip(specs, tensors, strict=True)), specs))
+
+    return tf.function(call, list(specs.values()), autograph=False)
 
 
 def checked(inputs: Tensors, specs: Specs, optional: Collection[str] = ()) -> Tensors:

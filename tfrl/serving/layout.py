@@ -24,9 +24,11 @@ from tfrl.specs.task import Task
 DESCRIPTION = "assets.extra/tfrl.json"
 CHECKSUMS = "assets.extra/SHA256SUMS"
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
+START = "assets.extra/checkpoint"  # See `origin`.
 MODEL_FILES = {"saved_model": "saved_model.pb", "litert": "model.tflite", "onnx": "model.onnx"}
 MAX_TEXT_BYTES = 64 << 20
 USED = ".used"  # Beside the versions: an empty file for each number that has been given out.
+WITHDRAWN = ".withdrawn"  # Beside them too: those that were rolled back.
 
 
 def format_of(version: Path) -> str | None:
@@ -61,7 +63,11 @@ def find_team(path: Path) -> list[Path]:
 
 
 def _directories(path: Path) -> list[Path]:
-    return sorted(x for x in path.iterdir() if x.is_dir()) if path.is_dir() else []
+    return (
+        sorted(x for x in path.iterdir() if x.is_dir() and x.name != WITHDRAWN)
+        if path.is_dir()
+        else []
+    )
 
 
 def _policy_in(path: Path) -> Path | None:
@@ -70,10 +76,10 @@ def _policy_in(path: Path) -> Path | None:
 
 
 def read_role(version: Path) -> Role | None:
-    return _description(version).role
+    return description(version).role
 
 
-def _description(version: Path) -> Description:
+def description(version: Path) -> Description:
     with reading(version):
         text = files.read_at_most(version / DESCRIPTION, MAX_TEXT_BYTES)
         return Description.from_text(text, version)
@@ -83,7 +89,7 @@ def require_same_spaces(base: Path, task: Task, config: Config) -> None:
     """A server goes over to a new version by itself, and its clients would send the old inputs."""
     for version in reversed(files.numbered(base)):
         try:
-            served = _description(version).task
+            served = description(version).task
         except CheckpointError:  # Damaged, so the one before it is what clients know.
             continue
         # Without an environment, the bounds of actions are just the range of this data.
@@ -203,8 +209,8 @@ def read(version: Path) -> Description:
     if not (version / DESCRIPTION).is_file():
         raise CheckpointError(f"{version} is not a tfrl export: it has no {DESCRIPTION}.")
     with reading(version):
-        description, present = _description(version), _files(version)
-        if max(description.state_size, description.noise_size) > MAX_STATE:
+        about, present = description(version), _files(version)
+        if max(about.state_size, about.noise_size) > MAX_STATE:
             raise ValueError(f"its state is past the limit of {MAX_STATE:,} numbers.")
         sums = version / CHECKSUMS
         listed = files.read_at_most(sums, MAX_TEXT_BYTES).decode() if sums.exists() else ""
@@ -215,7 +221,7 @@ def read(version: Path) -> Description:
                 raise ValueError(f"{name} does not match its checksum in {CHECKSUMS}.")
         if not format_of(version):
             raise ValueError(f"it has none of {', '.join(MODEL_FILES.values())}.")
-    return description
+    return about
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A `Policy` that acts with a network in this process, and the description of it."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -16,8 +17,10 @@ from tfrl.configs.wrappers import parts
 from tfrl.envs.games import KNOWN_MODULES
 from tfrl.models.actor import Actor
 from tfrl.ops.compiling import Compiled
+from tfrl.serving import graph_inputs, keras_layer
 from tfrl.serving.policy import Policy, TrainedIn
 from tfrl.serving.signatures import signatures
+from tfrl.specs import profile
 from tfrl.specs.description import Description
 from tfrl.specs.roles import Role
 
@@ -66,8 +69,10 @@ def _gymnasium_id(env: Any) -> str | None:
     return name if is_id or KNOWN_MODULES.fullmatch(name) else None
 
 
-def live_policy(network: Actor, config: Config, role: Role | None = None) -> Policy:
-    """A policy that acts with the network's current weights."""
+def live_policy(
+    network: Actor, config: Config, role: Role | None = None, inputs: Any = None
+) -> Policy:
+    """A policy that acts with the network's current weights. `inputs` is their summary."""
     table = signatures(network)
 
     @functools.cache
@@ -78,6 +83,12 @@ def live_policy(network: Actor, config: Config, role: Role | None = None) -> Pol
         outputs = compiled(signature, len(inputs["state"]))(inputs)
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
-    policy = Policy(describe(network, config, role), run)
+    def graph() -> keras_layer.Graph:
+        function = graph_inputs.function(*table["serving_default"])
+        return keras_layer.graph_of(function.get_concrete_function())
+
+    ranges = profile.ranges(network.task, inputs) if inputs else {}
+    about = dataclasses.replace(describe(network, config, role), input_ranges=ranges)
+    policy = Policy(about, run, graph)
     policy.trained_in = TrainedIn(config.env, config.env_config, config.wrappers, is_trusted=True)
     return policy

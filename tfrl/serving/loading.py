@@ -11,7 +11,7 @@ from tfrl.base.errors import CheckpointError, ConfigError, require_keras
 from tfrl.configs import plain, sizes
 from tfrl.configs.common import Config
 from tfrl.configs.models import resolve_model
-from tfrl.serving import address, layout, runtimes
+from tfrl.serving import address, layout, origin, runtimes
 from tfrl.serving.client import RemotePolicy
 from tfrl.serving.policy import Policy
 from tfrl.serving.team import TeamPolicy
@@ -20,13 +20,14 @@ from tfrl.specs.roles import Role
 from tfrl.storage import checkpoint, migrations
 
 
-def load_policy(source: str | Path, agent: Any = None) -> Policy:
+def load_policy(source: str | Path, agent: Any = None, *, log: str | Path | None = None) -> Policy:
     """Loads a policy from an export, a run directory or a checkpoint, or connects to a server.
 
     Args:
       source: A path, or a server's address: `http://HOST:8501/v1/models/NAME` or
         `grpc://HOST:8500/NAME`. The serving reference covers versions, deadlines and TLS.
       agent: With several agents, the id of the one to act for. Keep one state for each.
+      log: A folder to record every decision in, which `--data` and `tfrl drift` read.
 
     Returns:
       The policy.
@@ -35,6 +36,8 @@ def load_policy(source: str | Path, agent: Any = None) -> Policy:
       CheckpointError: The source is missing or damaged, or the server lacks the model.
       ConfigError: `agent` is needed but missing, or is given for a single-agent policy.
     """
+    if not (log is None or (isinstance(log, str | os.PathLike) and os.fspath(log))):
+        raise ConfigError(f"`log` must be the path of a folder, not {log!r}.")
     policies = load_policies(source)
     role = policies[0].description.role
     if agent is not None and not role:
@@ -43,7 +46,10 @@ def load_policy(source: str | Path, agent: Any = None) -> Policy:
         agents = ", ".join(x for each in TeamPolicy(policies).roles for x in each.agents)
         raise ConfigError(f"{source} has several policies. Give `agent`, one of: {agents}.")
     layout.mention_wrappers(policies[0].description, source)
-    return policies[0] if agent is None else TeamPolicy(policies)[agent]
+    policy = policies[0] if agent is None else TeamPolicy(policies)[agent]
+    if log is not None:
+        policy.log_to(Path(log).expanduser())
+    return policy
 
 
 def load_policies(source: str | Path) -> list[Policy]:
@@ -58,7 +64,11 @@ def load_policies(source: str | Path) -> list[Policy]:
     loaded = {role: load_network(saved, role) for role in _roles(saved)}
     from tfrl.serving.live import live_policy
 
-    policies = [live_policy(network, config, role) for role, (network, config) in loaded.items()]
+    inputs = saved.state.get("inputs", {})
+    policies = [
+        live_policy(network, config, role, inputs.get(role.name if role else ""))
+        for role, (network, config) in loaded.items()
+    ]
     for policy in policies:
         policy.trained_in = policy.trained_in._replace(is_trusted=False)
     return policies
@@ -92,16 +102,19 @@ def export(
     if address.is_address(source) or (
         not checkpoint.candidates(path) and (layout.find(path) or layout.find_team(path))
     ):
-        raise ConfigError(f"{source} is already exported. Give its run directory or checkpoint.")
+        raise ConfigError(
+            f"{source} is already exported. Give its run, or go back to it with `tfrl rollback`."
+        )
     layout.require_room(Path(export_dir).expanduser(), format)
     saved = checkpoint.read(source)
     loaded = [load_network(saved, role) for role in _roles(saved)]
     from tfrl.serving.export import export_network, export_team
 
+    trained = origin.Trained.of(saved)
     if not saved.team:
-        return export_network(*loaded[0], export_dir, format, force=force)
+        return export_network(*loaded[0], export_dir, format, force=force, trained=trained)
     actors = {role: network for role, (network, _) in zip(saved.team, loaded, strict=True)}
-    return export_team(actors, loaded[0][1], export_dir, format, force)
+    return export_team(actors, loaded[0][1], export_dir, format, force, trained)
 
 
 def _path(source: Any) -> Path:

@@ -27,7 +27,11 @@ def load(version: Path) -> Policy:
         described = {field.name: field.shape for field in about.task.action.fields}
         if shapes != described | {"next_state": (about.state_size,)}:
             raise ValueError(f"its outputs, {shapes}, are not those of {layout.DESCRIPTION}.")
-    return Policy(about, run)
+    policy = Policy(about, run, getattr(run, "graph", None))
+    policy.version = (
+        int(version.name) if version.name.isdecimal() and len(version.name) < 19 else None
+    )
+    return policy
 
 
 def _saved_model(version: Path) -> Run:

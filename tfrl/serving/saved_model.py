@@ -47,6 +47,26 @@ class SavedModel:
         fetches, call = self._calls[key]
         return dict(zip(fetches, call(*[inputs[name] for name in feeds]), strict=True))
 
+    def graph(self) -> Any:
+        """The greedy signature, as a `keras_layer.Graph`."""
+        from tfrl.serving.keras_layer import Graph  # A server does without Keras.
+
+        ends, graph = self.signatures["serving_default"], self._session.graph
+        inputs, outputs = ({k: x.name for k, x in y.items()} for y in (ends.inputs, ends.outputs))
+        nodes = [name.partition(":")[0] for name in (*inputs.values(), *outputs.values())]
+        needed = vetting.needed_part(graph.as_graph_def(), nodes)
+        with graph.as_default():
+            reads = {
+                f"{node.name}:0": tf.raw_ops.ReadVariableOp(
+                    resource=graph.get_tensor_by_name(f"{node.name}:0"),
+                    dtype=tf.as_dtype(node.attr["dtype"].type),
+                )
+                for node in needed.node
+                if node.op == "VarHandleOp"
+            }
+        values = {name: np.asarray(x) for name, x in self._session.run(reads).items()}
+        return Graph(needed, inputs, outputs, values, {})
+
     def _prepare(self, signature: Any, feeds: list[str]) -> tuple[list[str], Any]:
         fetches = sorted(signature.outputs)
         inputs = [signature.inputs[name].name for name in feeds]

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.envs.games import Turn
-from tfrl.serving.policy import Policy
+from tfrl.serving.policy import Decided, Policy
 from tfrl.specs.roles import AGENT_KEY, Role, role_of
 from tfrl.specs.task import OWN_KEY, without_keys
 
@@ -26,8 +25,17 @@ class AgentPolicy(Policy):
     def seed(self, seed: int | None) -> None:
         self._shared.seed(seed)
 
-    def act(self, obs: Any, state: Any = None, **options: Any) -> tuple[Any, np.ndarray]:
-        return self._shared.act(self._role.observation(self._agent, obs), state, **options)
+    def as_keras(self) -> Any:
+        raise ConfigError("`as_keras` needs a policy that does not read which agent it plays.")
+
+    def _observed(self, obs: Any) -> Any:
+        return self._role.observation(self._agent, obs)
+
+    def _decide(self, *arguments: Any) -> list[Decided]:
+        return self._shared._decide(*arguments)
+
+    def _owner(self, state: Any) -> Policy:
+        return self._shared._owner(state)
 
 
 class TeamPolicy:

@@ -41,25 +41,9 @@ def safe_graph(meta: Any, signatures: Iterable[str]) -> Any:
     everything = [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
     _require_harmless(everything, _RESTORING | _SAVING)
 
-    def needed(tensors: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
-        """The nodes that lead to `tensors`, the functions that they call, and the nodes of both."""
-        nodes, called, pending = {}, {}, list(tensors)
-        while pending:
-            name = pending.pop().lstrip("^").partition(":")[0]
-            if name not in nodes:
-                nodes[name] = top[name]
-                pending += top[name].input
-        reached = list(nodes.values())
-        for node in reached:  # Grows as it goes.
-            for name in _callees(node):
-                if name not in called:
-                    called[name] = functions[name]
-                    reached += called[name].node_def
-        return nodes, called, reached
-
     ends = [meta.signature_def[name] for name in signatures]
-    nodes, called, serving = needed(
-        info.name for end in ends for info in (*end.inputs.values(), *end.outputs.values())
+    nodes, called, serving = _needed(
+        graph, [info.name for end in ends for info in (*end.inputs.values(), *end.outputs.values())]
     )
     _require_harmless(serving, set())
     if any(_forces_xla(part) for part in (*serving, *called.values())):
@@ -67,13 +51,37 @@ def safe_graph(meta: Any, signatures: Iterable[str]) -> Any:
     if pinned := next((node for node in serving if node.device), None):
         raise UnsafeError(f"pins {pinned.name} to the device {pinned.device}")
 
-    more_nodes, more_called, restoring = needed([saver.restore_op_name])
+    _, _, restoring = _needed(graph, [saver.restore_op_name])
     _require_harmless(restoring, _RESTORING)
     _require_own_weights(top[saver.restore_op_name], functions, restoring, saver)
 
-    kept = tf.compat.v1.GraphDef(node=(nodes | more_nodes).values(), versions=graph.versions)
-    kept.library.function.extend((called | more_called).values())
+    return needed_part(graph, [*nodes, saver.restore_op_name])
+
+
+def needed_part(graph: Any, tensors: Iterable[str]) -> Any:
+    nodes, called, _ = _needed(graph, tensors)
+    kept = tf.compat.v1.GraphDef(node=nodes.values(), versions=graph.versions)
+    kept.library.function.extend(called.values())
     return kept
+
+
+def _needed(graph: Any, tensors: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+    """The nodes that lead to `tensors`, the functions that they call, and the nodes of both."""
+    top = {node.name: node for node in graph.node}
+    functions = {function.signature.name: function for function in graph.library.function}
+    nodes, called, pending = {}, {}, list(tensors)
+    while pending:
+        name = pending.pop().lstrip("^").partition(":")[0]
+        if name not in nodes:
+            nodes[name] = top[name]
+            pending += top[name].input
+    reached = list(nodes.values())
+    for node in reached:  # Grows as it goes.
+        for name in _callees(node):
+            if name not in called:
+                called[name] = functions[name]
+                reached += called[name].node_def
+    return nodes, called, reached
 
 
 def _require_harmless(nodes: Iterable[Any], also: set[str]) -> None:

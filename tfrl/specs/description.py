@@ -1,14 +1,19 @@
 """All that a client must know to act with a policy: the contents of an export's `tfrl.json`."""
 
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from tfrl.base.errors import CheckpointError, check_version
+from tfrl.specs import profile
 from tfrl.specs.roles import Role
-from tfrl.specs.task import Task
+from tfrl.specs.spaces import Field
+from tfrl.specs.task import Task, action_range
 
 FORMAT_VERSION = 1
 Acts = Literal["greedy", "sampled"]
@@ -32,6 +37,32 @@ class Description:
     wrappers: list[Any] = dataclasses.field(default_factory=list)
     weights_digest: str | None = None  # Tells apart exports that were given the same number.
     role: Role | None = None  # The agents that it plays, if it is one policy of a team.
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # Run, step, date and score.
+    # By tensor, the least, the middle and the greatest of each number in training.
+    input_ranges: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
+    withdrawn: list[int] = dataclasses.field(
+        default_factory=list
+    )  # Versions, when it was exported.
+
+    def far_bounds(self) -> list[tuple[Field, np.ndarray, np.ndarray]]:
+        """The fields whose ranges are known, each with the values past which it is far outside."""
+        found = []
+        for field in (x for x in self.task.obs.fields if x.name in self.input_ranges):
+            ends = np.reshape(self.input_ranges[field.name], (3, 1, *field.shape))
+            bounds = np.clip(profile.far_bounds(*ends), -3e38, 3e38).astype(np.float32)
+            found.append((field, bounds[0], bounds[1]))
+        return found
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """About what a decision takes in memory."""
+        return 300 + sum(field.size * field.dtype.itemsize for field in self.task.obs.fields)
+
+    def probabilities(self, log_probs: np.ndarray) -> np.ndarray:
+        """From the `sample` signature's. A continuous action has its density in its own units."""
+        # A Decision Transformer's continuous actions are certain, even when it samples.
+        scales = [] if self.algo == "dt" else [action_range(x)[3] for x in self.task.continuous]
+        return np.exp(log_probs - sum(np.log(x, dtype=float).sum() for x in scales))
 
     def to_text(self) -> str:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -54,7 +85,7 @@ class Description:
             check_version(values["format_version"], FORMAT_VERSION, source)
             if values["env"] is not None and ":" in values["env"]:
                 raise ValueError(f"its environment {values['env']!r} would import a module")
-            return cls(
+            about = cls(
                 task=Task.from_json(values),
                 state_size=int(values["state_size"]),
                 noise_size=int(values["noise_size"]),
@@ -69,11 +100,21 @@ class Description:
                 wrappers=list(values.get("wrappers", ())),
                 weights_digest=values.get("weights_digest"),
                 role=Role.from_json(values["role"]) if "role" in values else None,
+                origin=_origin(values.get("origin")),
+                input_ranges=dict(values.get("input_ranges", {})),
+                withdrawn=[int(x) for x in values.get("withdrawn", ())],
             )
+            about.far_bounds()
+            return about
         except CheckpointError:
             raise
         except Exception as error:  # Gymnasium refuses a bad space in many ways.
             raise CheckpointError(f"{source} does not describe a policy: {error!r}") from None
+
+
+def _origin(values: Any) -> dict[str, Any]:
+    kinds = {"run": str, "step": int, "date": str, "score": float, "score_from": str}
+    return {k: values[k] and kind(values[k]) for k, kind in kinds.items()} if values else {}
 
 
 def stored_acts(values: Mapping[str, Any], source: object) -> Acts:

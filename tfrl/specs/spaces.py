@@ -1,5 +1,6 @@
 """Gymnasium spaces as flat lists of arrays, and as JSON. NumPy only."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -18,6 +19,7 @@ MAX_NUMBERS = 1 << 25  # In one observation or action, with discrete values one-
 MAX_FIELDS = 10_000
 
 Path = tuple[Any, ...]
+_PLAIN = np.ndarray, list, tuple, int
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -182,6 +184,17 @@ class Layout:
         value = self._regroup(value, batch) if self.names else value
         return [field.cast(self.pick(value, field.path), batch) for field in self.fields]
 
+    def stacked(self, values: Sequence[Any]) -> list[np.ndarray]:
+        """`[N, ...]` copies of the fields of N values."""
+        first, size = values[0], (len(values),)
+        is_shallow = all(len(field.path) < 2 for field in self.fields)
+        with contextlib.suppress(DataError, LookupError, TypeError, ValueError):  # All at once.
+            if type(first) is dict and is_shallow and not isinstance(self.space, spaces.Tuple):
+                return self.flatten({key: [x[key] for x in values] for key in first}, size)
+            if not self.fields[0].path and all(type(x) in _PLAIN for x in values):
+                return [self.fields[0].cast(values, size)]
+        return [np.array(leaves) for leaves in zip(*map(self.flatten, values), strict=True)]
+
     @functools.cached_property
     def in_order(self) -> list[Field]:
         """The fields as a log's columns had them."""
@@ -227,6 +240,16 @@ class Layout:
                 parts[i] = Category(parts[i])
                 parts[i].name = field.categories[parts[i] - int(field.starts)]
         return self.nest(parts)
+
+    def named_members(self, leaves: Sequence[np.ndarray]) -> list[Any]:
+        """As `members`, but a category also has its name."""
+        if not self._has_categories:
+            return self.members(leaves)
+        return [self.member(row) for row in zip(*leaves, strict=True)]
+
+    @functools.cached_property
+    def _has_categories(self) -> bool:
+        return any(field.categories for field in self.fields)
 
     def observation(self, leaves: Sequence[np.ndarray]) -> Any:
         """A copy of one, as an environment or a log gives it."""

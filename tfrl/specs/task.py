@@ -13,6 +13,7 @@ from tfrl.specs import spaces
 MASK_KEY = "action_mask"
 _OF_LOGS = "columns", "inferred_actions", "ignored_keys", "trained_on"
 COST = "cost/"  # Before a constraint's key, among a fragment's extras.
+_HUGE = 1e9  # A bound this far out stands for "none", as finfo.max often does.
 OWN_KEY = "observation"  # Holds an observation that is no Dict, where other keys join it.
 
 
@@ -186,6 +187,26 @@ class Task:
                 raise ConfigError(
                     f"The policy's {kind} space is {own.space}, but {name} has {theirs.space}."
                 )
+
+
+def action_range(field: spaces.Field) -> np.ndarray:
+    """Rows of low, high, centre, scale, whether whole and whether bounded, for a Box's elements."""
+    low, high = (x.ravel().astype(np.float64) for x in (field.space.low, field.space.high))
+    whole = field.space.dtype.kind != "f"
+    narrow = high / 2 - low / 2 < _HUGE / 2
+    has_low, has_high = narrow | (low > -_HUGE), narrow | (high < _HUGE)
+    both = has_low & has_high
+    with np.errstate(invalid="ignore", over="ignore"):
+        one_sided = np.where(has_low, low + 1, np.where(has_high, high - 1, 0))
+        centre = np.where(both, low / 2 + high / 2, one_sided)
+        scale = np.where(both & (high > low), (high - low + whole) / 2, 1)
+    # Inwards to float32, so that a clipped action is a member of the space.
+    limit = 2.0**62 if whole else float(min(np.finfo(t).max for t in (field.space.dtype, "f4")))
+    low, high = np.clip(low, -limit, limit), np.clip(high, -limit, limit)
+    low32, high32 = low.astype(np.float32), high.astype(np.float32)
+    low32 = np.where(low32 < low, np.nextafter(low32, np.float32(limit)), low32)
+    high32 = np.where(high32 > high, np.nextafter(high32, np.float32(-limit)), high32)
+    return np.stack([low32, high32, centre, scale, np.full(field.size, whole), both])
 
 
 def with_critics(obs: Any, critics: Mapping[Any, Any]) -> Any:

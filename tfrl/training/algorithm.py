@@ -22,6 +22,7 @@ from tfrl.configs.resolve import Resolved
 from tfrl.datasets.episodes import Episodes
 from tfrl.envs.making import EnvContext
 from tfrl.ops import weights
+from tfrl.serving import origin
 from tfrl.serving.export import export_network, export_team
 from tfrl.serving.live import live_policy
 from tfrl.serving.policy import Policy
@@ -43,6 +44,7 @@ from tfrl.training.evaluator import (
 )
 from tfrl.training.loops import AsyncLoop, SyncLoop
 from tfrl.training.policies import Policies
+from tfrl.training.seen_inputs import SeenInputs
 from tfrl.training.signals import OutOfTime
 
 _TEAM_STEP_COST = 4  # Of an evaluation's step, in training's: its agents act one call at a time.
@@ -84,7 +86,11 @@ class Algorithm:
         }
         self._cleanup = contextlib.ExitStack()
         loop = AsyncLoop if kind.is_threaded else SyncLoop
-        self.loop = loop(self.config, policies, sources, self.stats, self._cleanup)
+        actors = {name: learner.network for name, learner in policies.learners.items()}
+        known = {} if state.get("has_new_task") else state.get("inputs", {})
+        self.inputs = SeenInputs(actors, known, None if self.config.online else data)
+        self.loop = loop(self.config, policies, sources, self.stats, self.inputs, self._cleanup)
+        self.run_name: str | None = None
         self.lock, self.source = self.loop.lock, self.loop.first
         # In a team, these are the first policy's.
         self.learner = policies.learners[run.policies[0].name]
@@ -260,8 +266,9 @@ class Algorithm:
             # A run with a single copy may have a simulator that allows no second, so it lends it.
             if config.num_workers or config.envs_per_sampler > 1:
                 evaluator.open(self._env, self._contexts(count, {}), True, processes)
-            limit = evaluator.time_limit
-            return final_score.measure(evaluator.run, seed, budget, least, stats.recent, limit)
+            limit, evaluator.seen = evaluator.time_limit, {False: [], True: []}
+            score = final_score.measure(evaluator.run, seed, budget, least, stats.recent, limit)
+            return score._replace(seen=evaluator.seen[score.acts == "sampled"])
 
     def _evaluate_offline(self, evaluator: Evaluator, config: OfflineConfig) -> dict[str, float]:
         """These are the run's only episodes. They are cut off at ten times the data's longest."""
@@ -440,18 +447,27 @@ class Algorithm:
                 "plan": self.loop.arrays() if with_data else {},
                 "average": self._average.arrays() if self._average and with_data else {},
             }
-        parts = self.network.task, state, groups, self.team
-        return lambda path: checkpoint.write(path, to_plain(self.config), *parts)
+            inputs = self.inputs.later()
+
+        def write(path: Path) -> None:
+            parts = self.network.task, state | {"inputs": inputs()}, groups, self.team
+            checkpoint.write(path, to_plain(self.config), *parts)
+
+        return write
 
     def export(
         self, export_dir: str | Path, format: str = "saved_model", *, force: bool = False
     ) -> Path:
         """Exports the current weights as `tfrl.export` does, and returns the version's path."""
         with self.lock:
+            state = {"tally": self.stats.to_json(), "final": self.final, **self._scores}
+            state["inputs"] = self.inputs.later()()
+            trained = origin.Trained(self.run_name, state, self.get_weights(), self.team)
             if self.team:
                 actors = {role: self.policies.actors[role] for role in self.team}
-                return export_team(actors, self.config, export_dir, format, force)
-            return export_network(self.network, self.config, export_dir, format, force=force)
+                return export_team(actors, self.config, export_dir, format, force, trained)
+            parts = self.network, self.config, export_dir, format
+            return export_network(*parts, force=force, trained=trained)
 
     def stop(self) -> None:
         """Ends every thread and process, and closes every environment. Safe to call twice."""

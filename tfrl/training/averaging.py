@@ -16,7 +16,7 @@ class Average:
     def __init__(self, variables: Mapping[str, Any], saved: Mapping[str, np.ndarray]) -> None:
         trained = {k: x for k, x in variables.items() if x.trainable and "critic/" not in k}
         self._weights = WeightVector(trained)
-        self.reset()
+        self._other, self._is_in_use = self._weights.read(), False
         if saved and saved["other"].shape == self._other.shape:
             self._other, self._is_in_use = saved["other"], bool(saved["is_in_use"])
 

@@ -107,4 +107,6 @@ class Ending:
         self.has_ended, self._algorithm.final = True, final
         if score:
             self._algorithm.set_acts(score.acts)
+        if score and score.seen:
+            self._algorithm.inputs.take_play(score.seen)
         return final

@@ -16,6 +16,7 @@ from tfrl.envs.making import EnvContext, EnvMaker, close_env, innermost, make_en
 from tfrl.envs.playing import play_one
 from tfrl.envs.processes import ParallelBatch, Process, share_out
 from tfrl.envs.time_steps import with_limits
+from tfrl.specs import profile
 from tfrl.specs.episode import EpisodeStats, summary
 from tfrl.specs.task import Task
 
@@ -40,6 +41,8 @@ class Evaluator:
         self._envs: list[Any] = []  # With none, it borrows the one that is being trained in.
         self._processes: list[Process] = []
         self._in_graph: Any = None  # Many copies of a graph environment, in one batch.
+        # If it is set, by whether they were sampled: each episode's observations.
+        self.seen: dict[bool, list[Any]] | None = None
 
     def open(
         self, maker: EnvMaker, contexts: Sequence[EnvContext], may_borrow: bool, processes: int = 1
@@ -135,7 +138,10 @@ class Evaluator:
         )
         spent, limits = np.zeros_like(rows.costs), about.task.limits
         padded, random = np.arange(size) % rows.size, np.random.default_rng([seed, 1])
+        steps: list[list[np.ndarray]] = []
         for _ in range(max_steps):
+            if self.seen:
+                steps.append([np.array(x[:count]) for x in profile.followed(about.task, rows.obs)])
             for field, leaf in zip(about.task.obs.fields, rows.obs, strict=True):
                 inputs[field.name] = leaf[padded]
             inputs["reward"] = rows.reward[padded].astype(np.float32)
@@ -157,6 +163,9 @@ class Evaluator:
         for i in running:
             costs = with_limits(spent[i], limits)
             ended[i] = EpisodeStats(float(returns[i]), max_steps, {}, costs=costs)
+        if self.seen:
+            parts = [np.stack(x, 1) for x in zip(*steps, strict=True)]
+            self.seen[explore] += [[x[i, : ended[i].length] for x in parts] for i in range(count)]
         return [ended[i] for i in range(count)]
 
     def _begin(

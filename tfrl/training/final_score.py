@@ -7,7 +7,7 @@ import contextlib
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfrl.specs.description import Acts
 from tfrl.specs.episode import EpisodeStats, keeps_limits, summary
@@ -31,6 +31,7 @@ class Score(NamedTuple):
     episodes: list[EpisodeStats]
     steps: int  # All that were played, the other way's too.
     max_steps: int  # At which an episode was cut off.
+    seen: Sequence[Any] = ()  # The observations of some of its episodes.
 
 
 def measure(

@@ -23,6 +23,7 @@ from tfrl.specs.stats import RunStats
 from tfrl.storage import migrations
 from tfrl.training import runtime
 from tfrl.training.policies import Policies
+from tfrl.training.seen_inputs import SeenInputs
 
 Batches = dict[str, Any]  # By policy, like the metrics of their updates.
 Updates = dict[str, Metrics]
@@ -79,6 +80,7 @@ class Loop:
         policies: Policies,
         sources: Mapping[str, Source],
         stats: RunStats,
+        inputs: SeenInputs,
         cleanup: contextlib.ExitStack,
     ) -> None:
         """`sources` are those of the policies that are trained."""
@@ -86,7 +88,7 @@ class Loop:
         self.first, self.stats, self._cleanup = next(iter(sources.values())), stats, cleanup
         self.lock = threading.RLock()  # Whoever holds it may read or write the weights.
         self._outcomes = collections.deque[tuple[int, float]]()  # That the league has yet to rate.
-        self._has_begun = False
+        self._has_begun, self._inputs = False, inputs
 
     def open(self, env: EnvMaker | None, env_processes: int, state: Mapping[str, Any]) -> None:
         """Starts the workers and the sources. `state` is what `state()` gave, when resuming."""
@@ -153,6 +155,7 @@ class Loop:
         for sample in (samples := self.first.gather()):
             self._outcomes += sample.outcomes
             for piece in sample.pieces:
+                self._inputs.add(piece)
                 self.sources[piece.policy].add(piece)
         return bool(samples)
 

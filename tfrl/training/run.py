@@ -57,7 +57,7 @@ def train(
       export_dir: Exports the final policy here, as the next version of a SavedModel.
       export_every_s: Also exports during training, this many seconds apart.
       resume: Continues from the newest checkpoint in `run_dir`, or starts if there is none.
-      init_from: A run or checkpoint whose weights and normalisers a new run starts from.
+      init_from: A run, checkpoint or export whose weights and normalisers a new run starts from.
       callback: A function that is called with each result. It can return True to stop training.
       stop_at: Private. Limits on other keys of a result, from an RLlib file's `stop`.
 
@@ -110,6 +110,7 @@ def train(
                 setup.build(config) if init_from is None else setup.start_from(init_from, config)
             )
         cleanup.enter_context(algorithm)
+        algorithm.run_name = run.path.resolve().name if run else None
         if export_dir is not None:
             _require_room(Path(export_dir).expanduser(), algorithm)
         trackers = cleanup.enter_context(

@@ -14,11 +14,13 @@ from tfrl.configs import continuing, plain, sharing, sizes
 from tfrl.configs.common import Config
 from tfrl.configs.off_policy import replay_of
 from tfrl.configs.resolve import Facts, Log, resolve, widest
+from tfrl.configs.stored_model import StoredModel
 from tfrl.datasets import training_data
 from tfrl.datasets.episodes import Episodes
 from tfrl.envs import named
 from tfrl.envs.making import EnvMaker
 from tfrl.envs.wrapping import find_wrapped
+from tfrl.serving import origin
 from tfrl.specs.task import Task
 from tfrl.storage import checkpoint
 from tfrl.training import runtime, team_setup
@@ -77,6 +79,10 @@ def build(
 
         from tfrl.training.algorithm import Algorithm  # It loads TensorFlow.
 
+        if isinstance(config.model.encoder, StoredModel) and not known:
+            from tfrl.models.keras_encoder import read_weights
+
+            read_weights(config.model.encoder)
         return Algorithm(resolved, saved, env=env, env_processes=processes, data=data)
 
 
@@ -208,13 +214,19 @@ def with_model_of(saved: checkpoint.Checkpoint, config: Config) -> Config:
 
 def start_from(path: str | Path, config: Config) -> "Algorithm":
     """A new run with a checkpoint's weights and normalisers, and its model unless one is given."""
-    saved = checkpoint.read(path)
+    saved, parts = origin.read_start(path)
     config = with_model_of(saved, config)
+    if missing := sharing.withheld(
+        plain.as_plain({"model": config.model, "wrappers": config.wrappers})
+    ):
+        raise ConfigError(
+            f"{path} withholds {', '.join(missing)}. Give them, or start from its run."
+        )
     with contextlib.ExitStack() as cleanup:
         algorithm = cleanup.enter_context(build(config, default_task=saved.task))
         team_setup.require_same_team(saved, algorithm.team)
         saved.task.require_match(algorithm.network.task, "the environment")
-        arrays = saved.arrays("model")
+        arrays = {name: x for part in parts for name, x in part.arrays("model").items()}
         if continuing.keeps_own_temperature(config):
             own = algorithm.get_weights()
             arrays |= {k: own[k] for k in arrays if k.endswith("/log_temperature")}

@@ -10,15 +10,20 @@ import pyarrow as pa
 from tfrl.base.errors import DataError
 from tfrl.datasets import limits, mapping
 from tfrl.datasets.columns import Chunk, Text, Where, rows_from
-from tfrl.datasets.readers import packed
+from tfrl.datasets.readers import decisions, packed
 
 
 def read_parquet(
     name: str, stream: IO[bytes], columns: dict[str, Any], budget: limits.Budget
-) -> Iterator[Chunk]:
+) -> Iterator[Any]:
+    """Chunks, or a part of a decision log."""
     import pyarrow.parquet  # CSV does without it.
 
     file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+    if header := (file.schema_arrow.metadata or {}).get(decisions.HEADER):
+        _spend(file, file.schema_arrow.names, budget)
+        yield decisions.Part(name, header, file.read(use_threads=False))
+        return
     titles = file.schema_arrow.names
     if titles == ["item"]:
         raise DataError(
@@ -27,16 +32,20 @@ def read_parquet(
         )
     roles = mapping.resolve(titles, columns, name)
     used = list(dict.fromkeys([*mapping.listed(roles.sources), *roles.watched]))
-    for group in map(file.metadata.row_group, range(file.num_row_groups)):
-        for column in map(group.column, range(group.num_columns)):
-            if any(f"{column.path_in_schema}.".startswith(f"{title}.") for title in used):
-                budget.spend(max(column.total_uncompressed_size, 4 * column.num_values))
+    _spend(file, used, budget)
     first = 0
     for batch in file.iter_batches(limits.CHUNK_ROWS, columns=used, use_threads=False):
         where = rows_from(name, first)
         yield Chunk(roles, functools.partial(_values, batch, where, budget), where)
         first += len(batch)
     pa.default_memory_pool().release_unused()
+
+
+def _spend(file: Any, titles: list[str], budget: limits.Budget) -> None:
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            if any(f"{column.path_in_schema}.".startswith(f"{title}.") for title in titles):
+                budget.spend(max(column.total_uncompressed_size, 4 * column.num_values))
 
 
 def _values(batch: Any, where: Where, budget: limits.Budget, title: str) -> Any:

@@ -14,10 +14,10 @@ from tfrl.base.encoding import open_text
 from tfrl.base.errors import DataError, Error
 from tfrl.datasets import columns, limits
 from tfrl.datasets.columns import Chunk
-from tfrl.datasets.readers import arrays, json_lines, minari_sets
+from tfrl.datasets.readers import arrays, decisions, json_lines, minari_sets
 from tfrl.datasets.table import Table
 
-File = tuple[str, Iterator[Chunk]]
+File = tuple[str, Iterator[Any]]  # Of chunks, or of one part of a decision log.
 
 # What lies beside data in a folder or an archive, and is not data.
 _CLUTTER = re.compile(
@@ -35,13 +35,40 @@ _UNREAD = {
 
 
 def read(patterns: list[str], table: Table) -> None:
+    parts: list[decisions.Part] = []
     for path in [path for pattern in patterns for path in _find(pattern)]:
         with _naming_errors(str(path)):
             for name, chunks in _open_path(path, table.given):
                 table.file_starts.append(table.rows)
                 with _naming_errors(name):
                     for chunk in chunks:
-                        table.add(chunk)
+                        if isinstance(chunk, decisions.Part):
+                            parts.append(chunk)
+                        else:
+                            table.add(chunk)
+    if parts:
+        table.file_starts.append(table.rows)
+        with _naming_errors(parts[0].name):
+            table.add(decisions.Calls(parts).chunk())
+
+
+def decisions_in(source: Any) -> decisions.Calls | None:
+    """The calls of a path or a list of paths, if those are a decision log and nothing else."""
+    if hasattr(source, "columns"):
+        return None
+    patterns = [source] if isinstance(source, str | os.PathLike) else source
+    parts: list[decisions.Part] = []
+    for path in [path for pattern in patterns for path in _find(os.fspath(pattern))]:
+        try:
+            with _naming_errors(str(path)):
+                found: list[Any] = [next(chunks, None) for _, chunks in _open_path(path, {})]
+        except DataError:  # It may need `columns`. If not, `read` will say the same.
+            return None
+        parts += [x for x in found if isinstance(x, decisions.Part)]
+        if not (found and all(isinstance(x, decisions.Part) for x in found)):
+            return None
+    with _naming_errors(parts[0].name):
+        return decisions.Calls(parts)
 
 
 def _open_path(path: Path, given: Any) -> Iterator[File]:

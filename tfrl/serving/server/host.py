@@ -47,7 +47,7 @@ class Host:
         if not host.strip():  # A socket would take this for every interface.
             raise ConfigError("`host` is empty. Give 127.0.0.1, or 0.0.0.0 for every interface.")
         _require_saved_models(base)
-        for module in ("aiohttp", "tensorflow_serving.apis.predict_pb2"):
+        for module in ("aiohttp", "prometheus_client", "tensorflow_serving.apis.predict_pb2"):
             import_extra(module, "serving")
         from tfrl.serving.server.models import Models
 

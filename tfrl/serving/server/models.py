@@ -15,8 +15,9 @@ from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 
 from tfrl.base import files
 from tfrl.base.errors import CheckpointError, DataError, Error
-from tfrl.serving import layout, probes, wire
+from tfrl.serving import layout, origin, probes, wire
 from tfrl.serving.saved_model import SavedModel
+from tfrl.serving.server.metrics import Metrics
 from tfrl.specs.description import Description
 
 MAX_ROWS = 16_384
@@ -108,6 +109,15 @@ class Models:
     def __init__(self, name: str, base: Path, num_versions: int) -> None:
         self.name, self._base, self._num_versions = name, base, num_versions
         self._versions: dict[int, _Version] = {}  # Newest first. Replaced whole, never changed.
+        self.metrics = Metrics(name)
+
+    def run(self, signature: Signature, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        outputs = signature.run(inputs)
+        self.metrics.decided(signature.version, len(outputs.get("next_state", ())))
+        return outputs
+
+    def metrics_text(self) -> bytes:
+        return self.metrics.text({number: not x.error for number, x in self._versions.items()})
 
     def refresh(self) -> None:
         """Catches up with the directory. What is being served stays until its successor is warm."""
@@ -145,7 +155,7 @@ class Models:
         except Error as error:  # Perhaps still being copied: it is tried again when it changes.
             _log.warning("Version %d is not served. %s", number, error)
             return _Version(stamp, {}, error=str(error))
-        _log.info("Loaded version %d.", number)
+        _log.info("Loaded version %d, %s.", number, ascii(origin.in_words(about.origin))[1:-1])
         layout.mention_wrappers(about, path)
         return _Version(stamp, signatures, metadata)
 

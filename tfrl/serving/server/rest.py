@@ -14,6 +14,7 @@ from google.protobuf import json_format
 from grpc import StatusCode
 from tensorflow_serving.apis import get_model_metadata_pb2
 
+from tfrl.serving.server import metrics
 from tfrl.serving.server.models import Models, Refusal, Signature, no_labels
 
 _PATH = re.compile(
@@ -47,7 +48,12 @@ def application(models: Models, max_bytes: int) -> web.Application:
             status, message = 400, f"The request's body cannot be read: {error}"
         return web.json_response({"error": message}, status=status)
 
+    async def measure(request: web.Request) -> web.Response:
+        kind = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=models.metrics_text(), headers={"Content-Type": kind})
+
     app = web.Application(client_max_size=max_bytes)
+    app.router.add_get(metrics.PATH, measure)
     app.router.add_route("*", "/{path:.*}", handle)
     return app
 
@@ -60,9 +66,11 @@ def _answer(models: Models, method: str, path: str, body: bytes) -> str:
         raise no_labels(match["label"])
     name, version = match["name"], int(match["version"]) if match["version"] else None
     if match["call"] == ":predict":
-        request = _parse(body)
-        signature = models.signature(name, version, request.get("signature_name", ""))
-        return json.dumps(_predict(signature, request), separators=(",", ":"), default=bytes.decode)
+        with models.metrics.request("rest"):
+            request = _parse(body)
+            signature = models.signature(name, version, request.get("signature_name", ""))
+            answer = _predict(models, signature, request)
+            return json.dumps(answer, separators=(",", ":"), default=bytes.decode)
     if not match["call"]:
         return json.dumps(_plain(models.status(name, version)), indent=1)
     metadata, signatures = models.metadata(name, version), get_model_metadata_pb2.SignatureDefMap()
@@ -89,7 +97,7 @@ def _parse(body: bytes) -> dict[str, Any]:
     return request
 
 
-def _predict(signature: Signature, request: dict[str, Any]) -> dict[str, Any]:
+def _predict(models: Models, signature: Signature, request: dict[str, Any]) -> dict[str, Any]:
     """A signature's only required input needs no name, and its only output gets none."""
 
     def named(value: Any) -> dict[str, Any]:
@@ -114,7 +122,7 @@ def _predict(signature: Signature, request: dict[str, Any]) -> dict[str, Any]:
         raise Refusal("'instances' must be a list of at least one row.")
     inputs = {name: _array(name, x, signature.dtypes[name]) for name, x in columns.items()}
     signature.require_shapes({name: x.shape for name, x in inputs.items()}, math.inf)
-    outputs = {name: x.tolist() for name, x in signature.run(inputs).items()}
+    outputs = {name: x.tolist() for name, x in models.run(signature, inputs).items()}
     if "inputs" in request:
         return {"outputs": unnamed(outputs)}
     answers = (dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True))

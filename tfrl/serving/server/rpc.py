@@ -50,15 +50,16 @@ class _Service(
             return self._models.metadata(*_which(request.model_spec))
 
     def Predict(self, request: Any, context: Any) -> Any:
-        with _refusing(context):
+        with _refusing(context), self._models.metrics.request("grpc"):
             spec, tensors = request.model_spec, dict(request.inputs)
             signature = self._models.signature(*_which(spec), spec.signature_name)
             signature.require_inputs(tensors)
             # Before reading them: a few bytes can stand for a huge tensor of one value.
             shapes = {name: wire.shape_of(tensor) for name, tensor in tensors.items()}
             signature.require_shapes(shapes, self._max_bytes)
-            outputs = signature.run(
-                {name: _array(name, x, signature.dtypes[name]) for name, x in tensors.items()}
+            outputs = self._models.run(
+                signature,
+                {name: _array(name, x, signature.dtypes[name]) for name, x in tensors.items()},
             )
             response = predict_pb2.PredictResponse(
                 model_spec={
