@@ -93,7 +93,7 @@ def server(export_dir):
     command = [sys.executable, "-m", "tfrl", "serve", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield process.stdout.readline().split()[-1]
+            yield process.stdout.readline().split()[1::2]  # Its REST and gRPC addresses.
         finally:
             process.terminate()
 
@@ -125,7 +125,7 @@ def main(home, months=12, steps=2_000_000, seed=0):
     tfrl.train(config, run_dir=home / "runs/first", stop_steps=steps, export_dir=exports)
     say(evidence=judge("runs/first", "summer.csv"))
 
-    with server(exports) as address:
+    with server(exports) as (_, address):
         policy = tfrl.load_policy(address, log=home / "production")
         say(served_margin=np.mean([serve_a_month(policy, random) for _ in range(months)]))
 

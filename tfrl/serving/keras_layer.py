@@ -1,5 +1,6 @@
 """A policy's greedy signature as a Keras layer, whether it came from a network or a SavedModel."""
 
+import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -37,9 +38,21 @@ def graph_of(concrete: Any) -> Graph:
     )
 
 
+def _rename_functions(definition: Any) -> None:
+    """A process has one table of functions, in which a stored name may be taken."""
+    suffix, functions = f"_{secrets.token_hex(6)}", definition.library.function
+    for function in functions:
+        function.signature.name += suffix
+    for node in [*definition.node, *(x for function in functions for x in function.node_def)]:
+        for value in node.attr.values():
+            for called in [value.func] if value.HasField("func") else value.list.func:
+                called.name += suffix
+
+
 class PolicyLayer(keras.layers.Layer):
     def __init__(self, about: Description, graph: Graph) -> None:
         super().__init__(trainable=False, autocast=False, dtype="float32")
+        _rename_functions(graph.definition)
         self.state_size, self._parts = (
             about.state_size,
             lambda: (about, graph),
