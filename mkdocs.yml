@@ -61,6 +61,7 @@ nav:
       - long-runs.md
       - scaling.md
       - serving.md
+      - production.md
   - Reference:
       - api.md
       - settings.md

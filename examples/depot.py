@@ -105,8 +105,9 @@ def wait_for(address, version):
         time.sleep(0.2)
 
 
-def main(home, months=12, steps=2_000_000, seed=0):
+def main(home, months=12, steps=2_000_000, seed=0, **settings):
     random, exports, report = np.random.default_rng(seed), home / "serving/depot", {}
+    settings |= {"seed": seed}
 
     def say(**found):
         report.update(found)
@@ -121,7 +122,7 @@ def main(home, months=12, steps=2_000_000, seed=0):
     home.mkdir(parents=True)
     for name in "spring.csv", "summer.csv":
         write_rules_log(home / name, months, random)
-    config = tfrl.IQLConfig(data=home / "spring.csv", columns=COLUMNS, model="gru", seed=seed)
+    config = tfrl.IQLConfig(data=home / "spring.csv", columns=COLUMNS, model="gru", **settings)
     tfrl.train(config, run_dir=home / "runs/first", stop_steps=steps, export_dir=exports)
     say(evidence=judge("runs/first", "summer.csv"))
 
@@ -136,7 +137,7 @@ def main(home, months=12, steps=2_000_000, seed=0):
             say(**{month: tfrl.drift(exports, home / month, **options)["findings"]})
 
         # The next version learns from the decision log, and starts from the served weights.
-        config = tfrl.IQLConfig(data=home / "production", seed=seed)
+        config = tfrl.IQLConfig(data=home / "production", **settings)
         options = {"init_from": exports, "export_dir": exports, "stop_steps": steps // 4}
         tfrl.train(config, run_dir=home / "runs/second", **options)
         wait_for(address, 2)

@@ -1,8 +1,10 @@
 import json
 
+import pyarrow.parquet
 import pytest
 
 import tfrl
+from examples import depot
 from examples.custom_core import Traces
 from examples.custom_encoder import Fourier
 from examples.custom_loss import HuberPPO
@@ -20,6 +22,24 @@ def test_the_custom_core_keeps_the_contract():
 @pytest.mark.parametrize("path", sorted(EXAMPLES), ids=lambda p: p.name)
 def test_each_example_config_is_valid(path):
     assert plain.from_plain(text.read(path)).env
+
+
+@pytest.mark.slow
+def test_a_policys_life_in_production(tmp_path):
+    report = depot.main(home := tmp_path / "depot", 2, 1, updates_per_iteration=20, xla=False)
+    assert report["evidence"]["low"] < report["evidence"]["high"]
+    assert report["healthy"] == [] and report["faulty"][0]["input"] == "Sold"
+    logged = tfrl.Episodes.load(home / "production")
+    assert logged.returns.mean() == pytest.approx(report["served_margin"], rel=1e-5)
+    assert len(logged) == 100 and set(logged.action_probs.round(2)) == {0.05, 0.85}
+    assert (
+        tfrl.load_policy(home / "serving/depot/.withdrawn/2").description.origin["run"] == "second"
+    )
+    rows = pyarrow.parquet.read_table(home / "rolled-back").to_pydict()
+    assert {(t < 14, x) for t, x in zip(rows["step"], rows["version"], strict=True)} == {
+        (1, 2),
+        (0, 1),
+    }
 
 
 @pytest.mark.thorough

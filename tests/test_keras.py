@@ -53,7 +53,8 @@ def test_the_layer_goes_into_a_model_a_loop_and_its_export(tmp_path):
     _, before = policy.act(seen[0, 0])
     action, after = policy.act(seen[1, 0], before)
     model.export(str(tmp_path / "own"), verbose=False)
-    for call in model, model.predict_on_batch, tf.saved_model.load(str(tmp_path / "own")).serve:
+    loaded = tf.saved_model.load(str(tmp_path / "own"))
+    for call in model, model.predict_on_batch, loaded.serve:
         assert np.asarray(call([2 * seen[1], before[None]])[0])[0] == pytest.approx(
             action, abs=1e-5
         )
@@ -63,7 +64,7 @@ def test_the_layer_goes_into_a_model_a_loop_and_its_export(tmp_path):
         def step(state, t):
             return layer(steps[t], state, is_first=t == 0)[1]
 
-        return tf.foldl(step, tf.range(len(steps)), tf.zeros([1, layer.state_size]))
+        return tf.foldl(step, tf.range(3), tf.zeros([1, layer.state_size]))
 
     expected = policy.act(seen[2, 0], after)[1]
     assert last_state(tf.constant(seen)).numpy()[0] == pytest.approx(expected, abs=1e-5)

@@ -38,8 +38,8 @@ def graph_of(concrete: Any) -> Graph:
     )
 
 
-def _rename_functions(definition: Any) -> None:
-    """A process has one table of functions, in which a stored name may be taken."""
+def _add_functions(definition: Any) -> None:
+    """To the process's one table of them, in which a stored name may be taken."""
     suffix, functions = f"_{secrets.token_hex(6)}", definition.library.function
     for function in functions:
         function.signature.name += suffix
@@ -47,12 +47,14 @@ def _rename_functions(definition: Any) -> None:
         for value in node.attr.values():
             for called in [value.func] if value.HasField("func") else value.list.func:
                 called.name += suffix
+    with tf.init_scope():
+        tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library=definition.library))
 
 
 class PolicyLayer(keras.layers.Layer):
     def __init__(self, about: Description, graph: Graph) -> None:
         super().__init__(trainable=False, autocast=False, dtype="float32")
-        _rename_functions(graph.definition)
+        _add_functions(graph.definition)
         self.state_size, self._parts = (
             about.state_size,
             lambda: (about, graph),
@@ -62,7 +64,11 @@ class PolicyLayer(keras.layers.Layer):
             for x in graph.variables.values()
         ]
         self.set_weights(list(graph.variables.values()))
-        self._step = tf.function(self._imported, autograph=False, reduce_retracing=True)
+        specs = {x.name: tf.TensorSpec([None, *x.shape], x.dtype) for x in about.task.obs.fields}
+        specs |= {name: tf.TensorSpec([None]) for name in ("reward", *about.extra_inputs)}
+        specs["is_first"] = tf.TensorSpec([None], tf.bool)
+        specs["state"] = tf.TensorSpec([None, about.state_size])
+        self._step = tf.function(self._imported, [specs], autograph=False)
         self.built = True
 
     def call(
