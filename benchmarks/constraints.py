@@ -32,6 +32,8 @@ TASKS = {
     "effort": EFFORT,
     "effort-sac": EFFORT._replace(algo="sac", steps=30_000),
     "effort-unbound": EFFORT._replace(limits={"spent": 25}, best=10),
+    "battery": Task("examples.battery:Battery", 400_000, {"wear": 8}, episodes=1000),
+    "battery-sac": Task("examples.battery:Battery", 40_000, {"wear": 8}, algo="sac", episodes=1000),
     "hopper": Task("SpeedLimit-v0", 2 * 10**6, {"speeding": 25}, episodes=50),
 }
 
