@@ -23,7 +23,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "bits": Task("Bits-v0", 200_000, -20, "dqn"),
+    "bits": Task("Bits-v0", 100_000, -20, "dqn"),
     "fetch-reach": Task("FetchReach-v4", 20_000, -50),
     "maze": Task("PointMaze_UMaze-v3", 50_000, 0),
     "maze-positions-gru": Task("MazePositions-v0", 50_000, 0, model="gru", has_peer=False),

@@ -1,7 +1,7 @@
 """A battery that follows a moving set-point, within a limit on its wear.
 
-tfrl train --env=examples.battery:Battery --set='constraints={wear: 8}' --stop_steps=4e5 \
-    --run_dir=runs/battery
+tfrl train --algo=sac --env=examples.battery:Battery --set='constraints={wear: 8}' \
+    --stop_steps=4e4 --run_dir=runs/battery
 tfrl evaluate --policy=runs/battery --baseline=examples.battery:follow_in_part --episodes=1000
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 
 class Battery(gymnasium.Env):
     """For 48 half hours, the grid asks for a power of -1 to 1, and fines the gap at a price that
-    varies. All power in either direction wears the battery. Following in full would wear it by 17.
+    varies. All power in either direction wears the battery. Following in full would wear it by 13.
     """
 
     observation_space = gymnasium.spaces.Box(-1, 4, (4,))  # Set-point, price, charge and time.
@@ -38,4 +38,4 @@ class Battery(gymnasium.Env):
 
 def follow_in_part(obs):
     """The obvious rule: the largest share of the set-point that keeps the limit."""
-    return 0.48 * obs[0]
+    return 0.51 * obs[0]

@@ -47,8 +47,12 @@ def choose(
 
 
 def for_goals(config: OnlineConfig) -> dict[str, Any]:
-    """Steps after the first were taken for another goal, and would bias a longer target."""
-    return _unset(config, {"hindsight": True, "n_step": 1})
+    """Steps after the first were taken for another goal, and would bias a longer target.
+
+    Relabelled steps pay, so DQN need not act at random until a real one does.
+    """
+    values = {"hold_noise": False} if isinstance(config, QSettings) else {}
+    return _unset(config, {"hindsight": True, "n_step": 1, **values})
 
 
 def for_iql(config: IQLSettings, task: Task, lengths: list[int]) -> dict[str, Any]:
