@@ -38,4 +38,4 @@ class Battery(gymnasium.Env):
 
 def follow_in_part(obs):
     """The obvious rule: the largest share of the set-point that keeps the limit."""
-    return 0.51 * obs[0]
+    return 0.5 * obs[0]
