@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import gymnasium
@@ -13,7 +14,9 @@ from tfrl.learning.constraints import Prices
 from tfrl.specs.episode import EpisodeStats, keeps_limits, summary
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
-from tfrl.training.final_score import better_way
+from tfrl.training.ending import Ending
+from tfrl.training.final_score import better_way, measure
+from tfrl.training.limits import Limits
 
 OFFERS = "benchmarks.limit_tasks:Offers-v0"
 
@@ -30,10 +33,60 @@ def test_a_summary_has_each_mean_cost_and_the_share_over_its_limit():
 
 
 def test_the_way_to_play_keeps_the_limit_whichever_earns_more():
-    within, over = [4, 4, 4], [7, 7, 7]
+    within, over = [4] * 10, [7] * 10
     assert better_way(episodes(over, 5, 9), episodes(within, 5, 1), []) == "sampled"
     assert better_way(episodes(within, 5, 1), episodes(over, 5, 9), []) == "greedy"
     assert better_way(episodes(within, 5, 1), episodes(within, 5, 9), []) == "sampled"
+    assert better_way(episodes([0], 5, 9), episodes([4], 5, 1), []) == "sampled"
+
+
+def test_greedy_play_whose_first_episodes_were_lucky_is_not_stored():
+    def play(count, seed, explore, _):
+        return episodes([float(not explore and x >= 12) for x in range(seed, seed + count)], 0.05)
+
+    score = measure(play, 0, 60, 10, [])
+    assert score.acts == "sampled" and len(score.episodes) > 12
+
+
+@pytest.mark.slow
+def test_a_policy_samples_until_it_is_scored_and_new_limits_are_judged_anew(tmp_path):
+    config = tiny(model="gru", env=OFFERS, constraints={"spent": 25}, timesteps_per_iteration=500)
+    with config.build() as algorithm:
+        assert algorithm.policy.description.acts == "sampled"
+    limits = {"run_dir": tmp_path, "resume": True, "stop_return": 1}
+    first = tfrl.train(config, **limits, stop_steps=5000)
+    assert first["final/keeps_limits"] == 1 and (tmp_path / "best").exists()
+    steps = first["timesteps_total"] + 1
+    second = tfrl.train(config.replace(constraints={"spent": -1}), **limits, stop_steps=steps)
+    assert (second["final/keeps_limits"], second["cost_over_share/spent"]) == (-1, 1)
+    assert not (tmp_path / "best").exists()
+
+
+@pytest.mark.slow
+def test_an_earlier_policy_stands_in_and_a_resume_goes_on_from_the_last(tmp_path, caplog):
+    config = tiny(env=OFFERS, constraints={"spent": 15}, timesteps_per_iteration=500)
+    with config.build() as algorithm, contextlib.ExitStack() as cleanup:
+        result, bias = algorithm.train(), algorithm.network.head.action.weights[-1]
+        bias.assign([-9, 9])  # It takes every offer.
+        algorithm.average.add(1)
+        with caplog.at_level("INFO", "tfrl"):
+            final = Ending(algorithm, Limits(stop_steps=1), cleanup).now(result)
+        assert final["final/keeps_limits"] == 1 and "is kept" in caplog.text
+        algorithm.save(tmp_path)
+    assert tfrl.evaluate(tmp_path, 20, seed=0, explore=True)["cost_mean/spent"] < 15
+    with tfrl.restore(tmp_path) as resumed:
+        assert resumed.train()["cost_mean/spent"] > result["cost_mean/spent"] + 3
+
+
+def test_the_stored_policy_is_a_mean_that_counts_an_iteration_cut_short():
+    with tiny().build() as algorithm:
+        algorithm.stats.iterations, bias = 29, algorithm.network.head.action.weights[-1]
+        bias.assign([4, 0])
+        algorithm.end_iteration()  # The mean then spans two.
+        algorithm.use_average(True)
+        assert bias.numpy().tolist() == [2, 0]
+        algorithm.use_average(False)
+        assert bias.numpy().tolist() == [4, 0]
 
 
 def test_prices_settle_where_the_cost_meets_its_limit_in_any_unit():

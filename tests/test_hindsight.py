@@ -8,6 +8,8 @@ from gymnasium import spaces
 import tfrl
 from benchmarks.limit_tasks import Bits
 from tests.helpers import same_weights, tiny
+from tfrl.envs import goals
+from tfrl.storage import migrations
 
 BITS = "benchmarks.limit_tasks:Bits-v0"
 
@@ -121,3 +123,29 @@ def test_it_works_with_workers():
         results = [algo.train() for _ in range(2)]
     assert algo.source.hindsight
     assert np.isfinite(results[-1]["learner/loss"])
+
+
+def test_a_wrapper_that_scales_a_rare_reward_and_goals_in_parts_are_refused():
+    class Parts(Counter):
+        goal = spaces.Tuple([spaces.Discrete(3)] * 2)
+        observation_space = spaces.Dict(achieved_goal=goal, desired_goal=goal)
+
+    scaled = gymnasium.wrappers.TransformReward(Counter(), lambda x: 100 * x)
+    for env, words in (scaled, "TransformReward changes"), (Parts(), "arrays of one shape"):
+        with pytest.raises(tfrl.ConfigError, match=words):
+            goals.require_fit(env)
+
+
+def test_relabelling_cannot_move_the_real_goal():
+    class Moving(Counter):
+        def compute_terminated(self, achieved, desired, info):
+            self.episode += 1
+            return False
+
+    goals.Goals(env := Moving()).ends(np.ones((2, 1)), np.ones((2, 1)))
+    assert env.episode == 0
+
+
+def test_a_run_from_before_hindsight_goes_on_without_it():
+    assert migrations.config({"algo": "sac", "metrics_window": 100})["hindsight"] is False
+    assert "hindsight" not in migrations.config({"algo": "sac"})

@@ -1,6 +1,7 @@
 """Environments whose reward follows from a goal, as in Gymnasium-Robotics."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,15 @@ _TRIED = 8  # Steps.
 
 
 def _method(env: Any, name: str) -> Any:
-    """The outermost layer's that has it."""
-    return next((getattr(x, name) for x in layers(env) if name in dir(x)), None)
+    """The outermost layer's that has it. It runs on a shallow copy: some draw a new goal."""
+    if (owner := next((x for x in layers(env) if name in dir(x)), None)) is None:
+        return None
+
+    def call(*arguments: Any) -> Any:
+        vars(twin := object.__new__(type(owner))).update(vars(owner))
+        return getattr(twin, name)(*arguments)
+
+    return call
 
 
 def has_goals(env: Any, space: gymnasium.Space) -> bool:
@@ -29,9 +37,14 @@ def has_goals(env: Any, space: gymnasium.Space) -> bool:
 
 def require_fit(env: Any) -> None:
     """Plays a few steps, and raises unless the environment's functions of goals explain them."""
-    achieved, desired, paid = _played(env)
-    if achieved.dtype == object or achieved.shape != desired.shape:
+    shapes = {env.observation_space[key].shape for key in (ACHIEVED, DESIRED)}
+    if None in shapes or len(shapes) > 1:
         raise ConfigError(f"`{ACHIEVED}` and `{DESIRED}` are not arrays of one shape")
+    # Trial steps seldom reach a goal, so they might not show what such a wrapper does.
+    for layer in itertools.takewhile(lambda x: "compute_reward" not in dir(x), layers(env)):
+        if isinstance(layer, gymnasium.RewardWrapper):
+            raise ConfigError(f"{type(layer).__name__} changes the rewards of `compute_reward`")
+    achieved, desired, paid = _played(env)
     try:
         goals = Goals(env)
         computed = goals.rewards(achieved, desired)

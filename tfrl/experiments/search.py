@@ -269,7 +269,7 @@ def _train(job: Mapping[str, Any], report: Callable[[dict[str, Any]], None]) -> 
     try:
         config = plain.from_plain(job["settings"])  # Values that are valid alone may clash.
         last = run.train(config, run_dir=job["run_dir"], resume=True, callback=follow, **limits)
-        if last.get(final_score.KEPT) == -1:
+        if last.get(final_score.KEPT, 1) != 1:
             raise Error("Its policy does not keep the limits.")
         if job["score"]:
             keys, seen = (job["score"],), [last]

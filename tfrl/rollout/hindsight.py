@@ -47,7 +47,10 @@ class Hindsight:
         obs, rewards, pays = list(rows.obs), rows.reward.copy(), changes & ~rows.is_first
         obs[self._desired] = obs[self._desired].copy()
         obs[self._desired][changes] = goals[changes]
-        rewards[pays] = self._goals.rewards(obs[self._achieved][pays], goals[pays])
+        reached, old = obs[self._achieved][pays], rows.obs[self._desired][pays]
+        # What a step paid apart from its goal, such as a penalty, stays.
+        rewards[pays] -= self._goals.rewards(reached, old)
+        rewards[pays] += self._goals.rewards(reached, goals[pays])
         new = rows._replace(obs=tuple(obs), reward=rewards)
         if not self._config.shapes_rewards:
             return new

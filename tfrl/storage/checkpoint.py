@@ -142,7 +142,7 @@ def holds_replay(directory: Path) -> bool:
 def rewrite(directory: Path, **state: Any) -> None:
     """Writes a checkpoint again without its replay, and with these values in its state."""
     saved = dataclasses.replace(_read(directory), skips_replay=True)
-    groups = {name: saved.arrays(name) for name in ("model", "learner", "plan")}
+    groups = {name: saved.arrays(name) for name in ("model", "learner", "plan", "average")}
     write(directory, saved.config, saved.task, saved.state | state, groups, saved.team)
 
 

@@ -39,6 +39,8 @@ def read_config(path: str | Path) -> dict[str, Any]:
 
 def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Plain settings. The user's own, which leave most of them out, stay as they are."""
+    if "metrics_window" in stored and stored.get("algo") in ("dqn", "sac"):
+        stored = {"hindsight": False, **stored}
     if stored.get("format_version") != 1 or "metrics_window" not in stored:
         return dict(stored)
     found: dict[str, Any] = without_retired(stored) | {"format_version": text.FORMAT_VERSION}

@@ -1,6 +1,5 @@
 """A run's policies, their sources and its loop, as one object that trains, saves and exports."""
 
-import collections
 import contextlib
 import functools
 import logging
@@ -72,9 +71,11 @@ class Algorithm:
         if saved:
             with saved.fitting(to_plain(self.config)):
                 policies.restore(saved)
-        self._average = None
+        self.average = None
         if self.config.is_policy_gradient or self.config.limits:
-            self._average = Average(policies.weights, saved.arrays("average") if saved else {})
+            self.average = Average(policies.weights, saved.arrays("average") if saved else {})
+            if state.get("has_new_task"):
+                self.average.marked.clear()
         self._explore()
         kind = pkgutil.resolve_name(self.config.source_class)
         sources = {
@@ -97,9 +98,7 @@ class Algorithm:
         self.best: Best | None = None
         self.is_evaluating = False
         self._is_kept = True  # Whether the last evaluation was within the limits.
-        # The last few weights whose training episodes were, each with its step.
-        self.within_limits = collections.deque[tuple[int, dict[str, np.ndarray]]](maxlen=3)
-        self._judged = self.stats.episodes
+        self._judged: int = state.get("judged", self.stats.episodes)
         self._least: dict[str, float] = dict(state.get("least_costs", {}))
         self.confirming: dict[str, int] = dict(state.get("confirming", {}))  # See `Ending`.
         self.has_new_task: bool = state.get("has_new_task", False)  # Since its checkpoint.
@@ -108,6 +107,8 @@ class Algorithm:
         self._acts: Acts | None = None  # Until it has been measured.
         if saved and "acts" in state:
             self.set_acts(stored_acts(state, saved.path))
+        if self.config.limits and not self.final:  # Only sampled play is steered to the limits.
+            self.set_acts("sampled")
         try:
             self.loop.open(env, env_processes, state.get("plan", {}))
             self.workers = self.loop.workers
@@ -143,6 +144,8 @@ class Algorithm:
         steps = stats.timesteps + config.timesteps_per_iteration
         until = time.monotonic() + config.min_iter_time_s
         self.use_average(False)
+        if config.limits and self.final:
+            self.set_acts("sampled")
         self.loop.mid_iteration, self.final = True, None
         self._latest |= self.loop.step()
         while stats.timesteps < steps or time.monotonic() < until:
@@ -151,9 +154,6 @@ class Algorithm:
         if self._evaluator and config.offline:
             self._latest |= self._evaluate_offline(self._evaluator, config.offline)
         result = self.end_iteration()
-        if self._average:
-            with self.lock:
-                self._average.add(stats.iterations)
         self.loop.mid_iteration = False
         return self._scored(result | self._follow_costs(result))
 
@@ -162,8 +162,8 @@ class Algorithm:
         stats, count = self.stats, self.stats.episodes - self._judged
         if self.config.limits and count >= min(_JUDGED_EPISODES, self.config.metrics_window):
             self._judged = stats.episodes
-            if keeps_limits(list(stats.recent)[-count:], 1):
-                self.within_limits.append((stats.timesteps, self.get_weights()))
+            if self.average and keeps_limits(list(stats.recent)[-count:], 1):
+                self.average.mark(stats.timesteps)
             for key in self.config.limits:
                 cost = result[f"cost_mean/{key}"]
                 self._least[key] = min(self._least.get(key, cost), cost)
@@ -172,7 +172,7 @@ class Algorithm:
     def use_average(self, is_wanted: bool) -> None:
         """Puts the mean of the last policies in the place of the newest, or the newest back."""
         with self.lock:
-            if self._average and self._average.use(is_wanted):
+            if self.average and self.average.use(is_wanted):
                 self._scores = {}
                 self.loop.weights_changed()
 
@@ -188,6 +188,9 @@ class Algorithm:
         own_sampling = 0 if config.workers else spent["env"] + spent["act"]
         spent["wait"] = max(seconds - stats.seconds - spent["learn"] - own_sampling, 0.0)
         result = stats.result(seconds) | self.loop.status()
+        if self.average:
+            with self.lock:
+                self.average.add(stats.iterations)
         # Until replay has filled there is no update to take the rate from.
         result["learner/lr"] = float(self.learner.settings(stats.timesteps)["lr"])
         return result | self._latest
@@ -344,7 +347,7 @@ class Algorithm:
 
     def set_acts(self, acts: Acts) -> None:
         """Sets how the policy plays unless it is told, here and wherever it is stored."""
-        if self.best and not self._evaluator:
+        if self.best and not (self._evaluator or self.config.limits):
             self.best.set_acts(acts)
         self._acts = acts
         for actor in self.policies.actors.values():
@@ -379,8 +382,8 @@ class Algorithm:
         """
         with self.lock:
             self.policies.set_weights(values)
-            if self._average:
-                self._average.reset()
+            if self.average:
+                self.average.reset()
             self.loop.weights_changed()
 
     def foreach_env(self, fn: Callable[[Any], Any], *, remember: bool = True) -> list[Any]:
@@ -430,7 +433,11 @@ class Algorithm:
                 "final": self.final,
                 "env_print": env_print(self.config.env),
                 **({"acts": self._acts} if self._acts else {}),
-                **({"least_costs": dict(self._least)} if self._least else {}),
+                **(
+                    {"least_costs": dict(self._least), "judged": self._judged}
+                    if self._least
+                    else {}
+                ),
                 **self._scores,
                 **(more or {}),
             }
@@ -438,7 +445,7 @@ class Algorithm:
                 "model": self.get_weights(),
                 "learner": weights.get_weights(self.policies.variables),
                 "plan": self.loop.arrays() if with_data else {},
-                "average": self._average.arrays() if self._average and with_data else {},
+                "average": self.average.arrays() if self.average and with_data else {},
             }
         parts = self.network.task, state, groups, self.team
         return lambda path: checkpoint.write(path, to_plain(self.config), *parts)

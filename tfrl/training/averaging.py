@@ -1,5 +1,6 @@
 """The mean of a run's last policies, which is steadier than any one of them."""
 
+import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +17,26 @@ class Average:
     def __init__(self, variables: Mapping[str, Any], saved: Mapping[str, np.ndarray]) -> None:
         trained = {k: x for k, x in variables.items() if x.trainable and "critic/" not in k}
         self._weights = WeightVector(trained)
-        self.reset()
+        self._other, self._is_in_use = self._weights.read(), False
+        # The last few policies whose training episodes kept the limits, each with its step.
+        self.marked = collections.deque[tuple[int, np.ndarray]](maxlen=3)
         if saved and saved["other"].shape == self._other.shape:
             self._other, self._is_in_use = saved["other"], bool(saved["is_in_use"])
+            steps, vectors = saved.get("marked_steps", ()), saved.get("marked", ())
+            self.marked.extend(zip(map(int, steps), vectors, strict=True))
 
     def reset(self) -> None:
         self._other, self._is_in_use = self._weights.read(), False
+        self.marked.clear()
+
+    def mark(self, step: int) -> None:
+        self.marked.append((step, self._weights.read()))
+
+    def exchange(self, vector: np.ndarray) -> np.ndarray:
+        """Puts another policy in the place of the one in use, which it gives."""
+        before = self._weights.read()
+        self._weights.write(vector)
+        return before
 
     def add(self, iteration: int) -> None:
         span, newest = min(max(iteration / _SHARE, 1), _LONGEST), self._weights.read()
@@ -30,10 +45,10 @@ class Average:
     def use(self, is_wanted: bool) -> bool:
         """Gives whether the weights changed."""
         if changes := is_wanted != self._is_in_use:
-            before = self._weights.read()
-            self._weights.write(self._other)
-            self._other, self._is_in_use = before, is_wanted
+            self._other, self._is_in_use = self.exchange(self._other), is_wanted
         return changes
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"other": self._other, "is_in_use": np.array(self._is_in_use)}
+        marks = {"marked_steps": [x[0] for x in self.marked], "marked": [x[1] for x in self.marked]}
+        values: Any = {"other": self._other, "is_in_use": self._is_in_use, **marks}
+        return {name: np.array(x) for name, x in values.items()}

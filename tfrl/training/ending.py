@@ -38,7 +38,7 @@ class Ending:
             return {}
         with algorithm.lock:
             try:
-                score, final = self._score(episodes_to_confirm(algorithm.config))
+                score, final = self._score(episodes_to_confirm(algorithm.config), self._deadline())
             except Exception as error:  # A simulator may fail now and then, as in training.
                 _log.warning("`stop_return` could not be confirmed, so training goes on: %s", error)
                 tries["not_before"] = int(1.1 * result["timesteps_total"])
@@ -74,25 +74,33 @@ class Ending:
 
     def _within_limits(self, least: int) -> tuple[final_score.Score | None, dict[str, float]]:
         """A policy wanders around its limits, so earlier ones are tried if the last is over."""
-        algorithm, last = self._algorithm, self._score(least)
-        if last[1].get(final_score.KEPT, 1) == 1 or not algorithm.within_limits:
+        average, until = self._algorithm.average, self._deadline()
+        _, final = last = self._score(least, until)
+        if final.get(final_score.KEPT, 1) == 1 or not average:
             return last
-        with contextlib.ExitStack() as undo:
-            undo.callback(algorithm.set_weights, algorithm.get_weights())
-            for step, weights in reversed(algorithm.within_limits):
-                algorithm.set_weights(weights)
-                if (earlier := self._score(least))[1].get(final_score.KEPT) == 1:
-                    _log.info(
-                        "The last weights were over a limit, so those of step %d are kept.", step
-                    )
+        # If it may be over by mere luck, that is not worth a much worse policy.
+        floor = -math.inf
+        if not final[final_score.KEPT]:
+            floor = final[final_score.LOW] - 0.1 * abs(final[final_score.MEAN])
+        for step, vector in reversed(average.marked):
+            with contextlib.ExitStack() as undo:
+                undo.callback(average.exchange, average.exchange(vector))
+                _, found = earlier = self._score(least, until)
+                if found.get(final_score.KEPT) == 1 and found[final_score.MEAN] >= floor:
+                    _log.info("The last policy was over a limit, so that of step %d is kept.", step)
                     undo.pop_all()
                     return earlier
+            if not found:
+                break
         return last
 
-    def _score(self, least: int) -> tuple[final_score.Score | None, dict[str, float]]:
-        algorithm, seconds = self._algorithm, self._limits.stop_seconds or math.inf
-        left = max(seconds - algorithm.seconds(), 0) + max(OVERTIME_S, 0.05 * seconds)
-        until = time.monotonic() + left
+    def _deadline(self) -> float:
+        seconds = self._limits.stop_seconds or math.inf
+        left = max(seconds - self._algorithm.seconds(), 0) + max(OVERTIME_S, 0.05 * seconds)
+        return time.monotonic() + left
+
+    def _score(self, least: int, until: float) -> tuple[final_score.Score | None, dict[str, float]]:
+        algorithm, left = self._algorithm, max(until - time.monotonic(), 0.001)
         try:
             with deadline(left, lambda: time.monotonic() >= until):
                 score = algorithm.score_policy(least)
@@ -105,6 +113,8 @@ class Ending:
         self._cleanup.enter_context(self._algorithm.lock)  # A learner thread waits.
         final = final | self._algorithm.estimate()
         self.has_ended, self._algorithm.final = True, final
+        if final.get(final_score.KEPT) == -1:
+            _log.warning("The final policy does not keep its limits.")
         if score:
             self._algorithm.set_acts(score.acts)
         return final

@@ -20,6 +20,7 @@ KEPT = "final/keeps_limits"
 SHARE = 0.04  # Of the run's steps. Making the environments and tracing take a little more.
 MOST = 100  # Episodes that are scored, which bring the interval to a fifth of their deviation.
 _PAIRS = 25  # The most that are played both ways.
+_LIMITED = 10  # The fewest that can show that greedy play keeps its limits.
 
 # (episodes, the first one's seed, whether to sample, the steps to cut one off at).
 # A vector environment gives more than it is asked for.
@@ -54,6 +55,7 @@ def measure(
             affordable = int(0.4 * budget * len(greedy) / _steps(greedy + sampled))
             count = min(affordable, _PAIRS, 5 * len(greedy)) - len(greedy)
             count *= count >= len(greedy)  # Fewer are not worth a round.
+            count = max(count, _LIMITED - len(greedy)) if greedy[0].costs else count
     acts = better_way(greedy[: len(sampled)], sampled, seen) if sampled else "greedy"
     episodes = played[acts == "sampled"]
     if not episodes:
@@ -64,7 +66,10 @@ def measure(
         count = max(min(affordable, most - len(episodes)), least - len(episodes), 0)
         with contextlib.suppress(OutOfTime):
             episodes += play(count, seed + len(episodes), acts == "sampled", max_steps)
-    return Score(acts, episodes, _steps(greedy + sampled), max_steps)
+            if acts == "greedy" and not keeps_limits(greedy):  # Its first episodes were lucky.
+                sampled += play(len(greedy) - len(sampled), seed + len(sampled), True, max_steps)
+                acts = better_way(greedy[: len(sampled)], sampled[: len(greedy)], seen)
+    return Score(acts, played[acts == "sampled"], _steps(greedy + sampled), max_steps)
 
 
 def better_way(
@@ -72,6 +77,8 @@ def better_way(
 ) -> Acts:
     """Greedy play is repeatable, so sampling must lead by more than a standard error."""
     # The prices were set for sampled play, so greedy play must be shown to keep the limits too.
+    if greedy[0].costs and len(greedy) < _LIMITED:
+        return "sampled"
     if not keeps_limits(greedy, 1) and not _costs_less(greedy, sampled):
         return "sampled"
     if keeps_limits(greedy) and not keeps_limits(sampled, -1):

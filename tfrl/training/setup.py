@@ -177,10 +177,10 @@ def resume_from(
 ) -> "Algorithm":
     require_same_algo(saved, config)
     config = continuing.resumed(config, saved.config)
-    if not is_same_task(config, saved):
-        # Its returns and its replay say nothing of this environment.
+    if not is_same_task(config, saved, "constraints"):  # Its episodes and scores were of another.
         saved.state["tally"]["recent"] = []
-        saved.state.update(confirming={}, has_new_task=True)
+        saved.state.update(confirming={}, has_new_task=True, least_costs={})
+    if not is_same_task(config, saved):  # And so is its replay.
         saved.state["plan"] |= {"in_flight": False, "stages": {}}
         saved = dataclasses.replace(saved, skips_replay=True)
     if (replay := replay_of(config)) and config.logs and saved.config.get("data") is None:
