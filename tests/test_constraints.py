@@ -19,6 +19,7 @@ from tfrl.training.final_score import better_way, measure
 from tfrl.training.limits import Limits
 
 OFFERS = "benchmarks.limit_tasks:Offers-v0"
+LARGE = {"train_batch_size": 500, "rollout_fragment_length": 25, "num_envs_per_worker": 20}
 
 
 def episodes(costs, limit, reward=0.0):
@@ -50,7 +51,7 @@ def test_greedy_play_whose_first_episodes_were_lucky_is_not_stored():
 
 @pytest.mark.slow
 def test_a_policy_samples_until_it_is_scored_and_new_limits_are_judged_anew(tmp_path):
-    config = tiny(model="gru", env=OFFERS, constraints={"spent": 25}, timesteps_per_iteration=500)
+    config = tiny(model="gru", env=OFFERS, constraints={"spent": 25}, **LARGE)
     with config.build() as algorithm:
         assert algorithm.policy.description.acts == "sampled"
     limits = {"run_dir": tmp_path, "resume": True, "stop_return": 1}
@@ -64,7 +65,7 @@ def test_a_policy_samples_until_it_is_scored_and_new_limits_are_judged_anew(tmp_
 
 @pytest.mark.slow
 def test_an_earlier_policy_stands_in_and_a_resume_goes_on_from_the_last(tmp_path, caplog):
-    config = tiny(env=OFFERS, constraints={"spent": 15}, timesteps_per_iteration=500)
+    config = tiny(env=OFFERS, constraints={"spent": 15}, **LARGE)
     with config.build() as algorithm, contextlib.ExitStack() as cleanup:
         result, bias = algorithm.train(), algorithm.network.head.action.weights[-1]
         bias.assign([-9, 9])  # It takes every offer.

@@ -46,9 +46,10 @@ class Ending(Counter):
         return bool(self.compute_reward(achieved, desired, info))
 
 
-class Bonus(gymnasium.RewardWrapper):
-    def reward(self, reward):
-        return reward + 1
+class Bonus(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward + 1, *rest
 
 
 @pytest.mark.parametrize("model", ["mlp", "gru"])
