@@ -44,8 +44,8 @@ class Depot(gymnasium.Env):
 
 
 def reorder(obs):
-    """Today's rule. It forgets what is on its way."""
-    return 3 if obs[0] < 12 else 0
+    """Today's rule. It forgets what is on its way, and so orders too much."""
+    return 3 if obs[0] < 25 else 0
 
 
 def with_a_little_chance(action, random, share=0.2):

@@ -73,6 +73,8 @@ def test_categories_and_pictures():
 
     usual = profile.summary(task, log(0), "data")
     assert drift.compare(task, usual, log(1))["findings"] == []
+    (new,) = drift.compare(task, profile.summary(task, log(0, 1), "data"), log(1, 0.9))["findings"]
+    assert "'rain'" in new["evidence"] and "never was before" in new["evidence"]
     camera, sky = drift.compare(task, usual, log(1, 0.5, 12))["findings"]
     assert (camera["input"], camera["kinds"]) == ("camera", ["frozen"])
     assert sky["input"] == "sky" and ("'sun'" in sky["evidence"] or "'rain'" in sky["evidence"])

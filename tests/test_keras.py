@@ -6,15 +6,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 
 import tfrl
 from tests.helpers import tiny, train_until_update
 from tests.serving import models
 from tfrl.configs import plain
 from tfrl.configs.stored_model import StoredModel, stored
+from tfrl.models.encoder import Encoder
 from tfrl.models.keras_encoder import rebuilt
 from tfrl.serving.export import export_network
 from tfrl.serving.live import live_policy
+from tfrl.specs.spaces import Layout
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +62,7 @@ def test_the_layer_goes_into_a_model_a_loop_and_its_export(tmp_path):
             action, abs=1e-5
         )
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, jit_compile=True)
     def last_state(steps):
         def step(state, t):
             return layer(steps[t], state, is_first=t == 0)[1]
@@ -76,7 +79,7 @@ def pretrained():
     scale.adapt(np.random.default_rng(0).normal(1, 3, (50, 4)))
     inner = keras.Sequential([keras.layers.Dense(6, "relu"), keras.layers.BatchNormalization()])
     obs = keras.Input((4,))
-    hidden = keras.layers.Dropout(0.5)(inner(scale(obs)))
+    hidden = keras.layers.Dropout(0.5)(inner(keras.layers.Pipeline([scale])(obs)))
     model = keras.Model(obs, keras.ops.tanh(hidden) * 2 + hidden)
     model.compile("adam", "mse")
     model.fit(np.ones((8, 4)), np.ones((8, 6)), verbose=0)
@@ -141,6 +144,15 @@ def test_an_architecture_that_holds_code_or_names_a_file_is_refused(tmp_path):
         with pytest.raises(tfrl.ConfigError, match="runs no stored code"):
             rebuilt(StoredModel(architecture))
     assert rebuilt(StoredModel(changed(units=3))).output_shape == (None, 3)
+
+
+def test_keys_that_the_model_does_not_take_are_encoded_as_usual():
+    space = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.Discrete(3))
+    named = keras.Model({"a": (x := keras.Input((2,), name="a"))}, 2 * x)
+    for model in named, keras.Sequential([keras.Input((2,)), keras.layers.Rescaling(2)]):
+        encoder = Encoder(Layout(space, "obs"), False, tfrl.MLPConfig(encoder=model))
+        found = encoder([tf.constant([[[1.0, 2.0]]]), tf.constant([[1]], tf.int64)])
+        assert found.numpy().tolist() == [[[2, 4, 0, 1, 0]]]
 
 
 def test_a_wrong_encoder_is_named(tmp_path):

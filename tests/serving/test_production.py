@@ -188,6 +188,25 @@ class TestTheLog:
         assert action == 1 and data.steps == 5 and data.returns.tolist() == [166]
         assert "1 episodes lack their first steps" in caplog.text
 
+    def test_a_step_without_a_reward_or_out_of_bounds_is_left_out(self, tmp_path, caplog):
+        with counter(tmp_path, spaces.Box(0, 5, (1,))) as policy:
+            play(policy, 1)
+            state = play(policy, 2, 2, end=False)
+            _, state = policy.act([2, 2], state)
+            _, state = policy.act([2, 3], state, reward=1, prev_action=[50])
+            with pytest.raises(tfrl.DataError, match="nan"):
+                policy.finish([2, np.nan], state, 1, True)
+            policy.finish([2, 4], state, 1, True)
+        data = tfrl.Episodes.load(tmp_path)
+        assert data.observations[4:, 1].tolist() == [0, 3] and data.returns.tolist() == [46]
+        assert "2 decisions lack a reward" in caplog.text
+
+    def test_a_memory_may_be_carried_into_the_next_episode(self, tmp_path):
+        with counter(tmp_path) as policy:
+            _, state = policy.act([1, 4], play(policy, 1), reward=13)
+            policy.finish([1, 5], state, 7, False)
+        assert tfrl.Episodes.load(tmp_path).returns.tolist() == [46, 7]
+
     def test_without_rewards_it_says_what_to_pass(self, tmp_path):
         with counter(tmp_path) as policy:
             policy.act([0, 0], policy.act([0, 0])[1])
@@ -243,7 +262,7 @@ class TestTheLog:
             "import multiprocessing, pathlib, time\n"
             "from tests.serving.test_production import counter, play\n"
             "play(policy := counter(pathlib.Path('log')), 1)\n"
-            "def child(): play(policy, 2), policy.close()\n"
+            "def child(): play(policy, 2)\n"
             "(process := multiprocessing.get_context('fork').Process(target=child)).start()\n"
             "process.join(); print(flush=True)\n"
             "while True: play(policy, 3), time.sleep(0.01)"
@@ -321,6 +340,16 @@ class TestRollback:
             trained = Trained(None, {"tally": {"timesteps": 0}}, {}, {})
             assert export_network(export.network, export.config, base, trained=trained).name == "3"
             wait_until(lambda: serves(host.rest_address) == 3)
+            assert first.act(OBS)[1] == own(policy.act(OBS, bad)[1])
+
+    def test_a_client_waits_while_the_withdrawn_versions_go_one_by_one(self, two):
+        base, first, _ = two("gtrxl")
+        with own_server(base) as host:
+            _, bad = (policy := tfrl.load_policy(url := host.grpc_address)).act(OBS)
+            add_version(base / "2", base, 3)
+            shutil.rmtree(base / "2")
+            wait_until(lambda: serves(url) == 3 and not serves(f"{url}/versions/2"))
+            threading.Timer(0.3, tfrl.rollback, [base, 1]).start()
             assert first.act(OBS)[1] == own(policy.act(OBS, bad)[1])
 
     def test_32_clients_across_an_export_and_a_rollback(self, two, tmp_path):

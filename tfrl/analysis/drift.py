@@ -143,13 +143,7 @@ class _Tests:
         bottom, top = profile.far_bounds(low, known["deciles"][1], high)
         slack = 1e-3 * (high - low) + 1e-5 * max(-low, high)
         is_out, is_far = (x < low - slack) | (x > high + slack), (x < bottom) | (x > top)
-        # In a healthy log, each of the most extreme episodes is the log's own by this chance.
-        chance = max(
-            self._count / (self._count + self._usual["units"]),
-            len(x) / (len(x) + self._usual["steps"]),
-        )
-        count = max(len(np.unique(self._units[side & is_out])) for side in (x < low, x > high))
-        if chance**count > self._level / 2:
+        if not any(self._is_too_often(is_out & side) for side in (x < low, x > high)):
             is_out = is_far
         if not is_out.any():
             return None
@@ -161,8 +155,17 @@ class _Tests:
             text += f", and ran from {_n(x.min())} to {_n(x.max())}."
         return Finding((int(is_far.any()), is_out.mean()), "range", text)
 
+    def _is_too_often(self, is_new: np.ndarray) -> bool:
+        """In a healthy log, each episode with a new extreme is the log's own by mere chance."""
+        sizes = (self._count, self._usual["units"]), (len(is_new), self._usual["steps"])
+        chance = max(own / (own + other) for own, other in sizes)
+        return chance ** len(np.unique(self._units[is_new])) < self._level / 2
+
     def _share(self, column: Column, known: Any) -> Finding | None:
         x, before = column.values, known["means"][0]
+        if not before and self._is_too_often(x > 0):
+            text = f"It is {column.choice} in {_part(x > 0)}, and never was before."
+            return Finding((1, x.mean()), "range", text)
         if not (size := self._change(x, known, 0)):
             return None
         text = f"It is {column.choice} in {x.mean():.0%} of the steps, and was in {before:.0%}."

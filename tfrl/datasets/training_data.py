@@ -108,10 +108,7 @@ def _check_masks(data: Episodes, task: Task) -> None:
     if not task.mask_fields:
         return
     obs = task.obs.flatten(data.observations, (data.steps,))
-    legal = np.repeat(task.exists[None], data.steps, 0)
-    legal[:, task.masked] = np.hstack([obs[i].reshape(data.steps, -1) for i in task.mask_fields])
-    taken = task.action_vector(task.action.flatten(data.actions, (data.steps,)))
-    allowed = np.take_along_axis(legal, taken[:, : len(task.counts), None].astype(int), 2)
+    allowed = task.allows(obs, task.action.flatten(data.actions, (data.steps,)))
     if not allowed.all():
         raise DataError(
             f"{data.source}, row {np.argwhere(~allowed)[0, 0]}: the action is one that "

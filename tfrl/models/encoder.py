@@ -88,19 +88,26 @@ class Encoder(keras.layers.Layer):
             else FieldEncoder(field, normalize, picture)
             for field, picture in zip(layout.fields, pictures, strict=True)
         ]
+        # The fields that its own encoder leaves to the usual one.
+        is_model = isinstance(self.custom, KerasEncoder)
+        read = self.custom.reads if is_model else range(len(pictures) * bool(self.custom))
+        self.usual = tuple(i for i in range(len(pictures)) if i not in read)
         self.images = {
             str(i): _image_network(model.image_encoder, picture)
             for i, picture in enumerate(pictures)
-            if picture and not self.custom
+            if picture and i in self.usual
         }
         self.built = True
 
     def call(self, obs: Sequence[tf.Tensor]) -> tf.Tensor:
+        rows = self._rows(obs)
         if isinstance(self.custom, KerasEncoder):
-            encoded = self.custom(self._rows(obs))
+            encoded = tf.concat([self.custom(rows), *self._usual(rows)], 1)
+        elif self.custom:
+            parts = [field(leaf) for field, leaf in zip(self.fields, rows, strict=True)]
+            encoded = self.custom(self.layout.nest(parts))
         else:
-            parts = [field(leaf) for field, leaf in zip(self.fields, self._rows(obs), strict=True)]
-            encoded = self.custom(self.layout.nest(parts)) if self.custom else self._join(parts)
+            encoded = tf.concat(self._usual(rows), 1)
         if encoded.shape.rank != 2:
             raise ConfigError(f"An encoder must return [N, features], not {encoded.shape}.")
         return tf.reshape(encoded, [obs[0].shape[0], -1, encoded.shape[-1]])
@@ -119,11 +126,10 @@ class Encoder(keras.layers.Layer):
             for field, leaf in zip(self.fields, obs, strict=True)
         ]
 
-    def _join(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
-        parts = [
-            self.images[str(i)](x) if str(i) in self.images else x for i, x in enumerate(parts)
-        ]
-        return tf.concat([tf.reshape(x, [-1, math.prod(x.shape[1:])]) for x in parts], 1)
+    def _usual(self, rows: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        parts = {str(i): self.fields[i](rows[i]) for i in self.usual}
+        parts |= {key: network(parts[key]) for key, network in self.images.items()}
+        return [tf.reshape(x, [-1, math.prod(x.shape[1:])]) for x in parts.values()]
 
     def _rows(self, obs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [tf.reshape(x, [-1, *f.shape]) for x, f in zip(obs, self.layout.fields, strict=True)]

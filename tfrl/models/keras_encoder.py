@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfrl.base.errors import ConfigError
 from tfrl.configs.stored_model import StoredModel
 from tfrl.specs.spaces import Layout
-from tfrl.specs.task import MASK_KEY
+from tfrl.specs.task import OWN_KEY
 
 _PARTS = "layers", "initializers", "regularizers", "constraints"
 _RUN_OR_READ = {  # They hold code, or can name a file.
@@ -33,29 +33,44 @@ class KerasEncoder(keras.layers.Layer):
         # First, so that weights are named by place, and not by Keras's own attributes.
         self.parts = list(_innermost(model))
         self.model, self.layout = model, layout
+        self.reads = _fields_read(getattr(model, "input", None), layout)
         self.built = True
 
     def call(self, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
-        for part in self.parts:
-            if isinstance(
-                part, keras.layers.Normalization
-            ):  # It computes with a copy of its weights.
+        for part in self.model._flatten_layers():
+            if isinstance(part, keras.layers.Normalization):  # It uses a copy of its weights.
                 part.finalize_state()
-        pairs = zip(self.layout.fields, leaves, strict=True)
-        read = [leaf for field, leaf in pairs if field.path[:1] != (MASK_KEY,)]
         obs, takes = self.layout.nest(leaves), getattr(self.model, "input", None)
         try:
             if isinstance(takes, dict):
                 obs = {key: obs[key] for key in takes}
-            found = self.model(
-                obs if isinstance(takes, dict) or read[1:] else read[0], training=False
-            )
+            elif len(self.reads) == 1:
+                obs = leaves[self.reads[0]]
+            found = self.model(obs, training=False)
             return tf.reshape(tf.cast(found, tf.float32), [-1, found.shape[1:].num_elements()])
         except Exception as error:  # Keras refuses a shape in many ways.
             raise ConfigError(
                 f"The `encoder` must map a batch of {self.layout.space} to one tensor, but: "
                 f"{type(error).__name__}: {str(error)[:500]}"
             ) from None
+
+
+def _fields_read(takes: Any, layout: Layout) -> tuple[int, ...]:
+    """A model's inputs go by their keys, and a lone one by its shape."""
+    paths = [field.path for field in layout.fields]
+    if isinstance(takes, dict):
+        return tuple(i for i, path in enumerate(paths) if path[:1] and path[0] in takes)
+    if len(paths) == 1 or not hasattr(takes, "shape"):
+        return tuple(range(len(paths)))
+    if (OWN_KEY,) in paths and layout.space[OWN_KEY].shape == takes.shape[1:]:  # type: ignore[index]
+        return (paths.index((OWN_KEY,)),)
+    fits = tuple(i for i, field in enumerate(layout.fields) if field.shape == takes.shape[1:])
+    if len(fits) != 1:
+        raise ConfigError(
+            f"The `encoder` takes {takes.shape[1:]}, as do {len(fits)} parts of {layout.space}. "
+            "Give the model a dict of inputs, with the keys that it reads."
+        )
+    return fits
 
 
 def read_weights(stored: StoredModel) -> None:

@@ -86,7 +86,7 @@ class RemotePolicy(Policy):
         self._known: dict[int, tuple[int, bytes]] = {}  # Each version's last mark and description.
         _, first = self._on_current(self._at)
         super().__init__(first.description, first.run)
-        self.version, self._moved = first.version, set[int]()
+        self.version, self._moved, self._outdated = first.version, set[int](), set[int]()
 
     def _decide(self, requests: Requests, explore: bool | None, target: Any) -> list[Decided]:
         starting, groups = {}, collections.defaultdict[bytes, Requests](dict)
@@ -126,8 +126,16 @@ class RemotePolicy(Policy):
                 if self._server.address.version is not None:
                     raise _gone(version, error) from None
                 gone[version] |= group
-        if gone:
-            decided.append(self._on_current(lambda version: start(version, {}, gone)))
+        # TF Serving unloads withdrawn versions from the lowest, so a later one may be going too.
+        patience = 10 * bool(gone.keys() - self._outdated)
+        while gone:
+            try:
+                return [*decided, self._on_current(lambda version: start(version, {}, gone))]
+            except CheckpointError:
+                if (patience := patience - 1) < 0:
+                    self._outdated |= gone.keys()
+                    raise
+                time.sleep(0.2)
         return decided
 
     def _afresh(self, group: Requests, old: int, served: Policy) -> Requests:

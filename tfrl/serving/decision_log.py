@@ -8,6 +8,7 @@ import collections
 import itertools
 import logging
 import math
+import multiprocessing.util
 import os
 import secrets
 import threading
@@ -26,7 +27,7 @@ from tfrl.datasets.readers import decisions
 from tfrl.specs.description import Description
 from tfrl.specs.spaces import Field
 
-_EVERY_S = 2.0
+_EVERY_S, _QUIET_S = 2.0, 3600.0  # Between writes, and between warnings.
 # A file is written anew, with more rows, until it is this large or this old.
 _FILE_BYTES, _FILE_S = 1 << 18, 3600.0
 _WAITING_BYTES, _RECORD_BYTES = 64 << 20, 1500  # What may wait for the disk, and a call's overhead.
@@ -91,6 +92,8 @@ class DecisionLog:
             if not self._writer or self._writer.pid != os.getpid():
                 self._writer = _Writer(self._directory)
                 weakref.finalize(self, self._writer.stop)  # Also as the interpreter exits.
+                # A child of `multiprocessing` ends without that.
+                multiprocessing.util.Finalize(self, self._writer.stop, exitpriority=0)
             return self._writer
 
     def flush(self) -> None:
@@ -104,7 +107,7 @@ class _Writer:
         self._waiting, self._bytes = collections.deque[Record](), 0
         self._wake, self._writing = threading.Event(), threading.Lock()
         self._files: dict[Any, _File] = {}  # By header: those that may still grow.
-        self._is_failing = self._is_stopped = False
+        self._is_stopped, self._warned = False, -math.inf
         threading.Thread(target=self._run, name="tfrl-log", daemon=True).start()
 
     def add(self, record: Record) -> None:
@@ -141,16 +144,15 @@ class _Writer:
                     file.add(_table(records).replace_schema_metadata(header))
                 for file in self._files.values():
                     file.write()
-                self._is_failing = False
             except Exception as error:  # Whatever it is, the policy must go on.
                 self._fail(getattr(error, "strerror", None) or repr(error))
             self._files = {key: x for key, x in self._files.items() if x.is_open}
 
     def _fail(self, reason: str) -> None:
-        if not self._is_failing:
+        if time.monotonic() - self._warned > _QUIET_S:
+            self._warned = time.monotonic()
             message = "Cannot write the decision log %s: %s. Decisions go on, and may be left out."
             _log.warning(message, self._directory, reason)
-        self._is_failing = True
 
 
 class _File:

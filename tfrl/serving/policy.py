@@ -159,6 +159,7 @@ class Policy:
         by, requests = self._owner(state), {0: (obs, state, reward, prev_action)}
         told = by._told(requests, [0], [prev_prob])
         leaves = by._stacked([self._observed(obs)])
+        by.description.task.check(leaves, np.zeros(1, bool), may_wait=True)
         head = by.description, by.version, time.time(), [place], leaves
         self._log.add((*head, *told, None, None, bool(terminated)))
 

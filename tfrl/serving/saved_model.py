@@ -64,6 +64,10 @@ class SavedModel:
                 for node in needed.node
                 if node.op == "VarHandleOp"
             }
+        for node in (x for x in needed.node if x.op == "VarHandleOp"):  # They will be fed.
+            node.op = "Placeholder"
+            node.attr.clear()
+            node.attr["dtype"].type = tf.resource.as_datatype_enum
         values = {name: np.asarray(x) for name, x in self._session.run(reads).items()}
         return Graph(needed, inputs, outputs, values, {})
 

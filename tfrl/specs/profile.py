@@ -62,7 +62,8 @@ def followed(task: Task, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def _some(size: int) -> np.ndarray:
-    return np.arange(64) * int(0.618 * size) % size  # Scattered over rows, columns and channels.
+    """Scattered over rows, columns and channels."""
+    return (np.arange(64) * 0.6180339887 % 1 * size).astype(int)
 
 
 def is_whole(field: Field) -> bool:
@@ -85,7 +86,7 @@ def columns(task: Task, seen: Seen) -> Iterator[Column]:
     for field, part in zip(task.obs.fields, seen.parts, strict=True):
         for i, name in enumerate(names(field) if field.path[:1] != (MASK_KEY,) else ()):
             count = field.counts.flat[i] if field.is_discrete else math.inf
-            if count > _CHOICES or field.size > _WIDEST:
+            if count > _CHOICES or field.width > _WIDEST:
                 yield Column(name, None, part[:, i].astype(float))
                 continue
             for index in range(int(count)):

@@ -125,6 +125,16 @@ class Task:
                     "Allow at least one, such as a pass, or end the episode."
                 )
 
+    def allows(self, obs: Sequence[np.ndarray], actions: Sequence[np.ndarray]) -> np.ndarray:
+        """`[N]`, false where a row's mask forbids its action."""
+        size = len(obs[0])
+        if not self.mask_fields:
+            return np.ones(size, bool)
+        legal = np.repeat(self.exists[None], size, 0)
+        legal[:, self.masked] = np.hstack([obs[i].reshape(size, -1) for i in self.mask_fields])
+        taken = self.action_vector(actions)[:, : len(self.counts), None].astype(int)
+        return np.take_along_axis(legal, taken, 2).all((1, 2))
+
     def action_vector(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
         """`[N, ...]` fields of actions, in the environment's units, as `[N, action_size]`."""
         by_field = dict(zip(self.action.fields, leaves, strict=True))

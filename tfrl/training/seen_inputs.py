@@ -27,8 +27,7 @@ class SeenInputs:
         if data is not None:
             task = actors[""].task
             parts = profile.followed(task, task.obs.flatten(data.observations, (data.steps,)))
-            seen = profile.of_episodes(parts, data.ends - data.starts)
-            self._known = {"": profile.summary(task, seen, "data")}
+            self._known = {"": _of_data(task, parts, data.ends - data.starts)}
 
     def add(self, piece: Piece) -> None:
         rows, task = piece.fragment, self._actors[piece.policy].task
@@ -61,6 +60,18 @@ class SeenInputs:
                 task: Task = self._actors[name].task
                 known[name] = _widened(profile.summary(task, _joined(pieces), "training"), ranges)
         return known
+
+
+def _of_data(task: Task, parts: Sequence[np.ndarray], lengths: np.ndarray) -> Any:
+    """Of large data, only the ranges come from every episode."""
+    share = 4 * _NUMBERS / sum(x.size for x in parts)
+    is_kept = np.random.default_rng(0).random(len(lengths)) < max(share, 100 / len(lengths))
+    seen = profile.of_episodes([x[is_kept.repeat(lengths)] for x in parts], lengths[is_kept])
+    pairs = zip(task.obs.fields, parts, strict=True)
+    ranges = [
+        (field, np.stack([x.min(0), x.max(0)])) for field, x in pairs if profile.is_whole(field)
+    ]
+    return _widened(profile.summary(task, seen, "data"), ranges)
 
 
 def _joined(pieces: Sequence[Any]) -> profile.Seen:

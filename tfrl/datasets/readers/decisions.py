@@ -50,14 +50,17 @@ class Calls:
         _, episode = np.unique(episode, return_inverse=True)
         began = np.full(episode.max() + 1, time.max())
         np.minimum.at(began, episode, time)
-        order = np.lexsort((time, step, episode, began[episode]))
+        acts = self._table[self.task.action.fields[0].name].is_valid().to_numpy()
+        order = np.lexsort((time, acts, step, episode, began[episode]))
         # A state that was sent twice is a call that was repeated, and the last answer was used.
-        is_new = np.r_[(np.diff(episode[order]) != 0) | (np.diff(step[order]) != 0), True]
-        self._order = order = order[is_new]
+        keys = np.stack([episode, step, acts])[:, order]
+        self._order = order = order[np.r_[np.diff(keys).any(0), True]]
         self.step, self.obs = step[order], [self._field(x)[0] for x in self.task.obs.fields]
-        self.has_action = self._field(self.task.action.fields[0])[1]
-        follows = (np.diff(episode[order]) == 0) & (np.diff(self.step) == 1)
-        self.goes_on = np.r_[follows, False] & self.has_action
+        self.has_action, is_same = acts[order], np.diff(episode[order]) == 0
+        self.goes_on = np.r_[is_same & (np.diff(self.step) == 1), False] & self.has_action
+        # A memory may be carried past `finish`, into a new episode.
+        is_carried = is_same & (np.diff(self.step) == 0)
+        self._begins = (self.step == 0) | np.r_[False, is_carried]
 
     def require_inputs_of(self, task: Task) -> None:
         if _form(self.task.obs) != _form(task.obs):
@@ -78,28 +81,43 @@ class Calls:
         values[is_there] = flat.to_numpy(zero_copy_only=False).reshape(-1, *field.shape)
         return values[self._order], is_there[self._order]
 
+    def _applied(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each row's action and its probability, as the next row corrects them."""
+        actions, differs = [], np.zeros(len(self.step), bool)
+        for field in self.task.action.fields:
+            chosen = self._field(field)[0]
+            applied, is_told = (np.roll(x, -1, 0) for x in self._field(field, "previous_"))
+            applied[~is_told] = chosen[~is_told]
+            actions.append(applied)
+            differs |= (applied != chosen).reshape(len(chosen), -1).any(1)
+        own = np.where(differs, np.nan, self._numbers("probability"))
+        told = np.roll(self._numbers("previous_probability"), -1)
+        return actions, np.where(np.isnan(told), own, told)
+
     def chunk(self) -> columns.Chunk:
         """Each decision whose next call is known, as a step."""
-        task, rows = self.task, np.flatnonzero(self.goes_on)
-        if np.isnan(rewards := self._numbers("previous_reward")[rows + 1]).all():
+        task, (applied, probs) = self.task, self._applied()
+        rewards = np.roll(self._numbers("previous_reward"), -1)
+        is_step = self.goes_on & np.isfinite(rewards)
+        if not is_step.any():
             raise DataError(
                 f"{self.name} holds no decision whose reward is known. Pass `reward=` to each "
                 "`act` but an episode's first, and end episodes with `finish`."
             )
-        actions, differs = [], np.zeros(len(rows), bool)
-        for field in task.action.fields:
-            chosen, (applied, is_told) = (
-                self._field(field)[0][rows],
-                self._field(field, "previous_"),
+        is_valid = is_step & task.allows(self.obs, applied)
+        for field, leaf in zip(task.action.fields, applied, strict=True):
+            if not field.is_discrete:
+                inside = (leaf >= field.space.low) & (leaf <= field.space.high)
+                is_valid &= inside.reshape(len(leaf), -1).all(1)
+        if count := np.count_nonzero(self.goes_on & ~is_valid):
+            _log.warning(
+                "%d decisions lack a reward, or applied an action that is masked or out of bounds. "
+                "They are left out, and their episodes count as unfinished.",
+                count,
             )
-            actions.append(applied[rows + 1])
-            actions[-1][~is_told[rows + 1]] = chosen[~is_told[rows + 1]]
-            differs |= (actions[-1] != chosen).reshape(len(rows), -1).any(1)
-        probs = np.where(differs, np.nan, self._numbers("probability")[rows])
-        told = self._numbers("previous_probability")[rows + 1]
-
-        is_last, is_first = ~self.goes_on[rows + 1], np.diff(rows, prepend=-2) != 1
-        is_whole = (self.step[rows[is_first]] == 0)[is_first.cumsum() - 1]
+        rows = np.flatnonzero(is_valid)
+        is_last, is_first = ~is_valid[rows + 1], np.diff(rows, prepend=-2) != 1
+        is_whole = self._begins[rows[is_first]][is_first.cumsum() - 1]
         ends = {x: self._numbers(x)[rows + 1] & is_whole for x in ("terminated", "truncated")}
         is_ended = ends["terminated"] | ends["truncated"]
         if late := np.count_nonzero(is_first & ~is_whole):
@@ -112,9 +130,11 @@ class Calls:
 
         values = {
             "obs": obs(rows),
-            "action": fitting.with_names(task.action.nest(actions), task.action.space),
-            "reward": rewards,
-            "action_prob": np.where(np.isnan(told), probs, told),
+            "action": fitting.with_names(
+                task.action.nest([x[rows] for x in applied]), task.action.space
+            ),
+            "reward": rewards[rows],
+            "action_prob": probs[rows],
             "cut": is_last & ~is_ended,
             **ends,
         }

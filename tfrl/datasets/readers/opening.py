@@ -46,8 +46,13 @@ def read(patterns: list[str], table: Table) -> None:
                             parts.append(chunk)
                         else:
                             table.add(chunk)
+    if parts and table.rows:
+        raise DataError(
+            f"{parts[0].name} is a decision log, which cannot be read together with other data, as "
+            f"in {table.place(0)}. Train on one, and then on the other with `init_from`."
+        )
     if parts:
-        table.file_starts.append(table.rows)
+        table.file_starts = [0]
         with _naming_errors(parts[0].name):
             table.add(decisions.Calls(parts).chunk())
 
