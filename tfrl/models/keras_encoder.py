@@ -33,7 +33,8 @@ class KerasEncoder(keras.layers.Layer):
         # First, so that weights are named by place, and not by Keras's own attributes.
         self.parts = list(_innermost(model))
         self.model, self.layout = model, layout
-        self.reads = _fields_read(getattr(model, "input", None), layout)
+        takes = model.inputs[0] if isinstance(model, keras.Sequential) else None
+        self.reads = _fields_read(getattr(model, "input", takes), layout)
         self.built = True
 
     def call(self, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
