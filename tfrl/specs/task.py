@@ -133,7 +133,7 @@ class Task:
         legal = np.repeat(self.exists[None], size, 0)
         legal[:, self.masked] = np.hstack([obs[i].reshape(size, -1) for i in self.mask_fields])
         taken = self.action_vector(actions)[:, : len(self.counts), None].astype(int)
-        return np.take_along_axis(legal, taken, 2).all((1, 2))
+        return np.take_along_axis(legal, taken, 2)[..., 0].min(1)
 
     def action_vector(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
         """`[N, ...]` fields of actions, in the environment's units, as `[N, action_size]`."""
