@@ -15,8 +15,12 @@ class Average:
     """Changes places with the trained weights when a run ends, and back if it goes on."""
 
     def __init__(self, variables: Mapping[str, Any], saved: Mapping[str, np.ndarray]) -> None:
-        trained = {k: x for k, x in variables.items() if x.trainable and "critic/" not in k}
-        self._weights = WeightVector(trained)
+        own = {name: x for name, x in variables.items() if "critic/" not in name}
+        self._weights = WeightVector(own)
+        # Normalisers go with their policy, but are not averaged.
+        self._is_trained = np.concatenate(
+            [np.full(x.shape, x.trainable).ravel() for x in own.values()]
+        )
         self._other, self._is_in_use = self._weights.read(), False
         # The last few policies whose training episodes kept the limits, each with its step.
         self.marked = collections.deque[tuple[int, np.ndarray]](maxlen=3)
@@ -40,7 +44,8 @@ class Average:
 
     def add(self, iteration: int) -> None:
         span, newest = min(max(iteration / _SHARE, 1), _LONGEST), self._weights.read()
-        self._other = newest + (1 - 1 / span) * (self._other - newest)
+        mean = newest + (1 - 1 / span) * (self._other - newest)
+        self._other = np.where(self._is_trained, mean, newest)
 
     def use(self, is_wanted: bool) -> bool:
         """Gives whether the weights changed."""
