@@ -168,7 +168,8 @@ class Algorithm:
         stats, count = self.stats, self.stats.episodes - self._judged
         if self.config.limits and count >= min(_JUDGED_EPISODES, self.config.metrics_window):
             self._judged = stats.episodes
-            if self.average and keeps_limits(list(stats.recent)[-count:], 1):
+            is_kept = keeps_limits(stats.recent) and keeps_limits(list(stats.recent)[-count:], 1)
+            if self.average and is_kept:
                 self.average.mark(stats.timesteps)
             for key in self.config.limits:
                 cost = result[f"cost_mean/{key}"]
