@@ -163,8 +163,8 @@ class Reader:
                 case _:
                     raise ValueError("no such command here: mark the block <!-- not run: why -->")
         except SystemExit as done:
-            # One iteration misses any return, which is status 3.
-            assert done.code in (None, 0, 3), f"the exit status is {done.code}"
+            # One iteration misses any return or limit, which is status 3 or 4.
+            assert done.code in (None, 0, 3, 4), f"the exit status is {done.code}"
 
     def serve(self, export_dir, name, *, rest_api_port, port, **options):
         options |= {"host": "127.0.0.1", "rest_api_port": 0, "port": 0}

@@ -26,7 +26,7 @@ def test_each_example_config_is_valid(path):
 
 @pytest.mark.slow
 def test_a_policys_life_in_production(tmp_path):
-    report = depot.main(home := tmp_path / "depot", 2, 1, updates_per_iteration=20, xla=False)
+    report = depot.main(home := tmp_path / "depot", 2, 4, updates_per_iteration=20, xla=False)
     assert report["evidence"]["low"] < report["evidence"]["high"]
     assert report["healthy"] == [] and report["faulty"][0]["input"] == "Sold"
     logged = tfrl.Episodes.load(home / "production")

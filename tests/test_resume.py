@@ -173,7 +173,7 @@ def test_only_a_repeated_signal_cuts_an_exact_runs_iteration_short(is_patient, m
 def test_every_resume_continues_the_random_streams_in_new_episodes(tmp_path):
     def draws(algo):
         """The policy is still uniform, so its actions show the stream alone."""
-        return sampled(algo, 4), algo.source.replay._random.random()
+        return sampled(algo, 4), algo.source.replay.random.random()
 
     with tiny("dqn", env=Toy, env_config={"length": 50}, epsilon=1.0).build() as algo:
         first, _ = draws(algo)

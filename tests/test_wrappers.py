@@ -151,8 +151,8 @@ def test_a_missing_suite_is_named_with_its_install_command(monkeypatch):
         suites.register("popgym-LabyrinthEscapeEasy-v0")
 
 
-def test_a_keras_file_is_not_taken_for_an_encoder_s_name():
-    with pytest.raises(tfrl.ConfigError, match=r"x.keras is a file.*module:Class"):
+def test_a_missing_keras_file_is_not_taken_for_an_encoder_s_name():
+    with pytest.raises(tfrl.ConfigError, match=r"x.keras cannot be read"):
         tiny(model={"name": "mlp", "encoder": "x.keras"}).build()
 
 

@@ -4,6 +4,8 @@ tfrl export --policy=runs/demo --export_dir=serving/demo
 tfrl export --policy=runs/demo --export_dir=edge/demo --format=onnx
 """
 
+import sys
+
 from absl import flags
 
 import tfrl
@@ -23,7 +25,10 @@ def main() -> None:
     version = tfrl.export(policy, export_dir, common.FLAGS.format, force=common.FLAGS.force)
     newest = layout.find(version) or layout.find_team(version)[0]
     print(f"Exported {version}")
-    print(common.printable(f"It is {origin.in_words(layout.description(newest).origin)}."))
+    print(
+        common.printable(f"It is {origin.in_words(layout.description(newest).origin)}."),
+        file=sys.stderr,
+    )
 
 
 def run() -> None:

@@ -33,15 +33,14 @@ class KerasEncoder(keras.layers.Layer):
         # First, so that weights are named by place, and not by Keras's own attributes.
         self.parts = list(_innermost(model))
         self.model, self.layout = model, layout
-        takes = model.inputs[0] if isinstance(model, keras.Sequential) else None
-        self.reads = _fields_read(getattr(model, "input", takes), layout)
+        self.reads = _fields_read(_inputs_of(model), layout)
         self.built = True
 
     def call(self, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
         for part in self.model._flatten_layers():
             if isinstance(part, keras.layers.Normalization):  # It uses a copy of its weights.
                 part.finalize_state()
-        obs, takes = self.layout.nest(leaves), getattr(self.model, "input", None)
+        obs, takes = self.layout.nest(leaves), _inputs_of(self.model)
         try:
             if isinstance(takes, dict):
                 obs = {key: obs[key] for key in takes}
@@ -54,6 +53,12 @@ class KerasEncoder(keras.layers.Layer):
                 f"The `encoder` must map a batch of {self.layout.space} to one tensor, but: "
                 f"{type(error).__name__}: {str(error)[:500]}"
             ) from None
+
+
+def _inputs_of(network: keras.Model) -> Any:
+    """None for a subclass, which declares none."""
+    first = network.inputs[0] if isinstance(network, keras.Sequential) else None
+    return getattr(network, "input", first)
 
 
 def _fields_read(takes: Any, layout: Layout) -> tuple[int, ...]:

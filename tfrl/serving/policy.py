@@ -206,7 +206,7 @@ class Policy:
         actions, states, records = [None] * len(requests), [self._blank] * len(requests), []
         for by, rows, obs, outputs, after in self._decide(requests, explore, target):
             layout = by.description.task.action
-            leaves = [outputs[field.name] for field in layout.fields]
+            leaves = [np.asarray(outputs[field.name]) for field in layout.fields]
             if log:
                 own = [places[row] for row in rows]
                 head = by.description, by.version, time.time(), own, obs

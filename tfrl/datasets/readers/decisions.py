@@ -77,7 +77,7 @@ class Calls:
         column = self._table[prefix + field.name].combine_chunks()
         is_there = column.is_valid().to_numpy(zero_copy_only=False)
         flat = column.flatten() if field.shape else column.drop_null()
-        values = np.zeros((len(column), *field.shape), field.dtype)
+        values = np.full((len(column), *field.shape), field.starts, field.dtype)
         values[is_there] = flat.to_numpy(zero_copy_only=False).reshape(-1, *field.shape)
         return values[self._order], is_there[self._order]
 
