@@ -32,13 +32,14 @@ _EVERY_S, _QUIET_S = 2.0, 3600.0  # Between writes, and between warnings.
 _FILE_BYTES, _FILE_S = 1 << 18, 3600.0
 _WAITING_BYTES, _RECORD_BYTES = 64 << 20, 1500  # What may wait for the disk, and a call's overhead.
 _BITS, _MAGIC = 21, -16_411_973.0  # A tag: three parts of an id, two of a step, and this.
+_PART = 2**_BITS
 _log = logging.getLogger("tfrl")
 
-Place = list[float]  # A tag.
+Place = tuple[float, ...]  # A tag.
 
 
 class Record(NamedTuple):
-    """Rows of one call, to one version."""
+    """Rows of one call, to one version. It holds tuples, which the garbage collector soon ignores."""
 
     about: Description
     version: int | None
@@ -46,7 +47,7 @@ class Record(NamedTuple):
     places: Sequence[Place]
     obs: Sequence[np.ndarray]
     rewards: Sequence[float]
-    told: Any  # By row: the fields of the applied action or None, and its probability.
+    told: Any  # Some rows, each with the applied action's fields or None, and its probability.
     actions: Sequence[np.ndarray] | None  # None where episodes end.
     log_probs: np.ndarray | None
     terminated: bool
@@ -55,19 +56,24 @@ class Record(NamedTuple):
 def untagged(state: Any) -> tuple[Any, Place]:
     """The policy's own state, and the call's place. An episode may have begun without a log."""
     try:
-        if state is not None and state[-1] == _MAGIC:
-            tag = state[-6:]
-            return state[:-6], tag.tolist() if isinstance(tag, np.ndarray) else list(tag)
+        tag = () if state is None else state[-6:]
+        tag = tuple(tag.tolist() if isinstance(tag, np.ndarray) else tag)
+        if len(tag) == 6 and tag[5] == _MAGIC:
+            return state[:-6], tag
     except (TypeError, ValueError, LookupError):  # The policy will say what is wrong with it.
         pass
     number = secrets.randbits(3 * _BITS)
-    name = [number >> shift & (1 << _BITS) - 1 for shift in (2 * _BITS, _BITS, 0)]
-    return state, [*name, 0, int(state is not None), _MAGIC]
+    name = [number >> shift & _PART - 1 for shift in (2 * _BITS, _BITS, 0)]
+    return state, (*name, 0, int(state is not None), _MAGIC)
 
 
 def tagged(states: np.ndarray, places: Sequence[Place]) -> np.ndarray:
-    tags = [(a, b, c, *divmod((d * 2**_BITS + e + 1), 2**_BITS), f) for a, b, c, d, e, f in places]
-    return np.concatenate([states, np.array(tags, np.float32)], 1)
+    after = np.empty((len(places), states.shape[1] + 6), np.float32)
+    after[:, :-6] = states
+    after[:, -6:] = [
+        (a, b, c, d + (e + 1) // _PART, (e + 1) % _PART, f) for a, b, c, d, e, f in places
+    ]
+    return after
 
 
 class DecisionLog:
@@ -210,7 +216,7 @@ def _table(records: Sequence[Record]) -> Any:
     for first, record in zip((counts.cumsum() - counts).tolist(), records, strict=True):
         if record.log_probs is not None:
             probs[first : first + len(record.places)] = record.log_probs
-        for row, (action, chance) in record.told.items():
+        for row, action, chance in record.told:
             told[first + row] = chance
             applied |= {} if action is None else {first + row: action}
     is_sampled = np.repeat([x is not None for x in every.log_probs], counts)

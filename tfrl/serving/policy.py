@@ -208,10 +208,10 @@ class Policy:
             layout = by.description.task.action
             leaves = [np.asarray(outputs[field.name]) for field in layout.fields]
             if log:
-                own = [places[row] for row in rows]
-                head = by.description, by.version, time.time(), own, obs
+                own = tuple([places[row] for row in rows])
+                head = by.description, by.version, time.time(), own, tuple(obs)
                 told = by._told(requests, rows, probs)
-                records.append((*head, *told, leaves, outputs.get("log_prob"), False))
+                records.append((*head, *told, tuple(leaves), outputs.get("log_prob"), False))
                 after = log.tagged(after, own)
             for row, action, state in zip(rows, layout.named_members(leaves), after, strict=True):
                 actions[row], states[row] = action, state
@@ -228,7 +228,7 @@ class Policy:
 
     def _told(self, requests: Requests, rows: list[int], probs: Sequence[Any]) -> tuple[Any, Any]:
         """For the log: the rewards, and what was said of the actions that earned them."""
-        rewards, told = [], {}
+        rewards, told = [], []
         for i, row in enumerate(rows):
             _, state, reward, applied = requests[row]
             rewards.append(
@@ -236,8 +236,8 @@ class Policy:
             )
             if state is not None and (applied is not None or probs[row] is not None):
                 leaves = None if applied is None else [x.copy() for x in self._applied(applied)]
-                told[i] = leaves, _probability(probs[row], self.description)
-        return rewards, told
+                told.append((i, leaves, _probability(probs[row], self.description)))
+        return tuple(rewards), tuple(told)
 
     def _decide(self, requests: Requests, explore: bool | None, target: Any) -> list[Decided]:
         about, rows = self.description, list(requests)
