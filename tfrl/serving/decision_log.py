@@ -39,7 +39,7 @@ Place = tuple[float, ...]  # A tag.
 
 
 class Record(NamedTuple):
-    """Rows of one call, to one version. It holds tuples, which the garbage collector soon ignores."""
+    """Rows of one call, to one version. Tuples cost the garbage collector least."""
 
     about: Description
     version: int | None
