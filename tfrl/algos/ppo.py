@@ -54,7 +54,9 @@ class PPOLearner(ActorCritic[PPOSettings]):
             adapted["lr"] = scheduled["lr"] * state["lr_factor"]
             adapted |= {"critic_lr": scheduled["lr"]} if config.has_critic else {}
             if self.network.actions.continuous_size:  # Narrow noise calls for a slow mean alone.
-                gain = min(_NOISE_GAIN, _MOST_GAIN * state["lr_factor"])
+                # Under a limit the mean must stay free to follow the price, so both slow together.
+                most = _NOISE_GAIN if config.limits else _MOST_GAIN
+                gain = min(_NOISE_GAIN, most * state["lr_factor"])
                 adapted["noise_lr"] = gain * min(timesteps / _NOISE_WARMUP, 1) * scheduled["lr"]
         return {**scheduled, **{name: np.float32(x) for name, x in adapted.items()}}
 

@@ -225,7 +225,7 @@ def _frozen(column: Column, known: Any) -> Finding | None:
 
 def _factor(x: np.ndarray, known: Any) -> str:
     factor = x.std() / known["std"] if known["std"] else 0
-    if factor and abs(math.log(factor)) > math.log(_LEAST_RATIO):
+    if factor and abs(math.log(factor)) > math.log(2):
         found = np.quantile(x, [0.1, 0.5, 0.9]) / factor
         if np.abs(found - known["deciles"]).max() < known["std"] / 2:
             return f" It looks about {_n(float(f'{factor:.2g}'))} times as large: another unit?"
