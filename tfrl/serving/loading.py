@@ -99,9 +99,7 @@ def export(
       CheckpointError: The checkpoint cannot be read, or the export fails its checks.
     """
     path = _path(source)
-    if address.is_address(source) or (
-        not checkpoint.candidates(path) and (layout.find(path) or layout.find_team(path))
-    ):
+    if address.is_address(source) or origin.exported_versions(path):
         raise ConfigError(
             f"{source} is already exported. Give its run, or go back to it with `tfrl rollback`."
         )

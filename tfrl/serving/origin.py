@@ -87,15 +87,16 @@ def in_words(origin: Mapping[str, Any]) -> str:
     return f"from {run} at step {origin['step']:,}{score}, exported {origin['date']}"
 
 
-def _versions(path: Path) -> list[Path]:
+def exported_versions(path: Path) -> list[Path]:
+    """The newest of each policy. There are none if `path` is a run or a checkpoint."""
     if checkpoint.candidates(path):
         return []
     return [version] if (version := layout.find(path)) else layout.find_team(path)
 
 
-def read_start(source: str | Path) -> tuple[checkpoint.Checkpoint, list[checkpoint.Checkpoint]]:
-    """A checkpoint to start from, and all that hold its weights: a team's exports have one each."""
-    versions = _versions(path := Path(source).expanduser())
+def read_start(source: str | Path) -> list[checkpoint.Checkpoint]:
+    """The checkpoints that hold the weights to start from: a team's exports have one each."""
+    versions = exported_versions(path := Path(source).expanduser())
     for version in (x for x in versions if not (x / layout.START).is_dir()):
         raise CheckpointError(
             f"{version} holds no weights to start from, as before tfrl 0.3.0. Give its run."
@@ -103,12 +104,12 @@ def read_start(source: str | Path) -> tuple[checkpoint.Checkpoint, list[checkpoi
     each = [checkpoint.read(x / layout.START) for x in versions] or [checkpoint.read(path)]
     if versions and len(each) < len(each[0].team):
         raise ConfigError(f"{path} is a part of a team. Give the directory of all its policies.")
-    return each[0], each
+    return each
 
 
 def inputs_of(path: Path, agent: Any) -> tuple[Task, Any]:
     """A policy's task, and the summary of its inputs if it has one."""
-    if versions := _versions(path):
+    if versions := exported_versions(path):
         abouts = [layout.read(version) for version in versions]
         tasks: Any = {about.role: about.task for about in abouts}
         stored = [

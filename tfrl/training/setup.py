@@ -214,7 +214,8 @@ def with_model_of(saved: checkpoint.Checkpoint, config: Config) -> Config:
 
 def start_from(path: str | Path, config: Config) -> "Algorithm":
     """A new run with a checkpoint's weights and normalisers, and its model unless one is given."""
-    saved, parts = origin.read_start(path)
+    parts = origin.read_start(path)
+    saved = parts[0]
     config = with_model_of(saved, config)
     if missing := sharing.withheld(
         plain.as_plain({"model": config.model, "wrappers": config.wrappers})
