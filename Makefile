@@ -32,9 +32,10 @@ test test-all test-fast: .venv-dev/.installed docs
 	.venv-dev/bin/pip install --quiet --editable '.[all,dev]'
 	touch $@
 
-PEERS = $(addprefix .venv-peers/,$(addsuffix /.installed,sf sb3 rllib rllib27))
+PEERS = $(addprefix .venv-peers/,$(addsuffix /.installed,sf sb3 jax rllib rllib27))
 PEER_sf = sample-factory
 PEER_sb3 = sb3-contrib 'gymnasium[mujoco,box2d]' ale-py opencv-python-headless minatar
+PEER_jax = sbx-rl rejax 'gymnax==0.0.9'
 PEER_d3rlpy = d3rlpy 'gymnasium[mujoco]'
 PEER_rllib = 'ray[rllib]' mpe2
 PEER_rllib27 = 'ray[rllib]==2.7.1' 'tensorflow-cpu==2.14.*' 'tensorflow-probability==0.22.*' \

@@ -86,14 +86,30 @@ CONFIGS["spread"] = tfrl.PPOConfig(
     num_epochs=10,
 )
 CONFIGS["dqn-one"] = CONFIGS["dqn"].replace(num_envs_per_worker=1, rollout_fragment_length=256)
-for size in 128, 256:  # tfrl's default layers and batch, and Stable-Baselines3's.
-    CONFIGS[f"sac-{size}"] = tfrl.SACConfig(
-        env=meter.pendulum,
-        model=tfrl.MLPConfig(hidden=[size, size]),
-        critic_hidden=[size, size],
-        train_batch_size=size,
-        training_intensity=size,
-    )
+CONFIGS["sac"] = tfrl.SACConfig(
+    env=meter.pendulum,
+    model=tfrl.MLPConfig(hidden=[256, 256]),
+    critic_hidden=[256, 256],
+    train_batch_size=256,
+    training_intensity=256,
+)
+CONFIGS["ppo"] = tfrl.PPOConfig(
+    env=meter.whole,
+    model=tfrl.MLPConfig(hidden=[64, 64]),
+    critic_width=64,
+    num_envs_per_worker=16,
+    train_batch_size=2048,
+    minibatch_size=256,
+    num_epochs=10,
+)
+CONFIGS["graph"] = CONFIGS["ppo"].replace(
+    env="tfrl/StatelessCartPoleGraph-v0",
+    num_envs_per_worker=64,
+    rollout_fragment_length=32,
+    num_epochs=4,
+)
+CONFIGS["hopper"] = tfrl.PPOConfig(env="Hopper-v5")
+CONFIGS["hopper-pool"] = CONFIGS["hopper"].replace(vector="envpool")
 
 if __name__ == "__main__":
     name, steps = sys.argv[1], 0
@@ -102,6 +118,6 @@ if __name__ == "__main__":
         meter.log("begin")
         while True:
             total = algo.train()["timesteps_total"]
-            if name == "gru-graph":  # No Python environment sees these steps.
+            if isinstance(algo.config.env, str):  # It has no meter.
                 meter.log("steps", total - steps)
                 steps = total

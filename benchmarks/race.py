@@ -62,13 +62,22 @@ RACES = {  # The first entrant of each is the baseline.
         Entrant("Stable-Baselines3, DQN", "sb3", "peers.sb3_train dqn-one", 2048, 6),
         Entrant("tfrl", None, "entrants dqn-one", 2048, 6),
     ],
-    **{
-        name: [
-            Entrant("Stable-Baselines3, SAC", "sb3", f"peers.sb3_train {name}", 1280, 8),
-            Entrant("tfrl", None, f"entrants {name}", 1280, 8),
-        ]
-        for name in ("sac-128", "sac-256")
-    },
+    "sac": [
+        Entrant("SBX, SAC", "jax", "peers.sbx_train sac", 1280, 6),
+        Entrant("tfrl", None, "entrants sac", 1280, 6),
+    ],
+    "ppo": [
+        Entrant("SBX, PPO", "jax", "peers.sbx_train ppo", 8192),
+        Entrant("tfrl", None, "entrants ppo", 8192),
+    ],
+    "graph": [
+        Entrant("Rejax, PPO", "jax", "peers.rejax_train", 8192),
+        Entrant("tfrl", None, "entrants graph", 8192),
+    ],
+    "hopper": [
+        Entrant("tfrl, in Gymnasium", None, "entrants hopper", 8192),
+        Entrant("tfrl, in EnvPool", None, "entrants hopper-pool", 8192),
+    ],
     "pong": [
         Entrant("Stable-Baselines3, PPO", "sb3", "peers.sb3_train pong", 2048, 14),
         Entrant("tfrl", None, "entrants pong", 2048, 14),
@@ -129,7 +138,6 @@ def run(entrant, seed):
             "METER_LOG": str(log),
             "PYTHONPATH": str(ROOT),
             "TFRL_COMPILE_CACHE": "",
-            "TFRL_ONE_MODEL": "1",  # As `tfrl train` sets it.
         }
         with output.open("w") as sink, log.open() as lines:
             command = [python, "-m", f"benchmarks.{module}", *args, str(seed)]

@@ -205,7 +205,6 @@ def main(about, tasks, train, table, peer=sb3):
     if options.peer:
         jobs += [(directory, "peer", x, seeds[0]) for x in options.tasks if tasks[x].has_peer]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TFRL_ONE_MODEL", "1")  # As `tfrl train` sets it.
     for job in jobs:
         if not result_file(*job).exists():  # A process each, since XLA's flags hold for one.
             process = multiprocessing.get_context("fork").Process(

@@ -244,7 +244,6 @@ def test_a3cs_two_halves_make_a2cs_update():
 def test_impalas_rate_and_thread():
     threads = set(threading.enumerate())
     algo = tiny("impala", lr=[[0, 0.05], [100_000, 1e-6]], num_epochs=2, minibatch_size=10).build()
-    assert float(algo.learner.optimizers["actor"].keras.learning_rate) == pytest.approx(0.05)
     assert algo.learner_thread.is_alive()
     results = [algo.train() for _ in range(12)]
     assert 0.05 > results[0]["learner/lr"] > results[5]["learner/lr"] > results[11]["learner/lr"]

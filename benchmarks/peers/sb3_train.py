@@ -5,7 +5,7 @@ import sys
 
 import torch
 from sb3_contrib import RecurrentPPO
-from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from benchmarks import meter
@@ -25,19 +25,6 @@ def dqn(seed, envs):
         target_update_interval=10,
         exploration_fraction=0.08,
         exploration_final_eps=0.04,
-        seed=seed,
-    )
-
-
-def sac(seed, size):
-    return SAC(
-        "MlpPolicy",
-        meter.pendulum(),
-        policy_kwargs={"net_arch": [size, size]},
-        batch_size=size,
-        train_freq=16,
-        gradient_steps=16,
-        learning_starts=1000,
         seed=seed,
     )
 
@@ -73,8 +60,6 @@ if __name__ == "__main__":
         "pong": lambda: pong(seed),
         "dqn": lambda: dqn(seed, 16),
         "dqn-one": lambda: dqn(seed, 1),
-        "sac-128": lambda: sac(seed, 128),
-        "sac-256": lambda: sac(seed, 256),
     }[name]()
     meter.log("begin")
     model.learn(100_000)

@@ -30,8 +30,7 @@ class DTLearner(BaseLearner[DTSettings]):
         self._compiled_measure = self.compiled(self._measure)
 
     def parts(self) -> dict[str, Part]:
-        first, second = self.config.betas
-        return {ACTOR: Part(self.make_actor, adam={"beta_1": first, "beta_2": second})}
+        return {ACTOR: Part(self.make_actor, betas=self.config.betas)}
 
     @classmethod
     def make_actor(cls, config: DTSettings, task: Task) -> DecisionNetwork:

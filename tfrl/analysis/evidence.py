@@ -9,7 +9,6 @@ import numpy as np
 
 from tfrl.analysis import figures
 from tfrl.base.errors import ConfigError
-from tfrl.configs.common import Config
 from tfrl.configs.logs import DataSettings
 from tfrl.datasets import prints, training_data
 from tfrl.datasets.sampling import Steps
@@ -41,7 +40,7 @@ def on_logs(
     steps = Steps(*training_data.fitted(logs, own, known.get("ignored_keys", ()), is_judged=True))
     from tfrl.estimation import estimate, replaying  # They load TensorFlow.
 
-    runtime.tune_xla(Config())
+    runtime.tune_xla()
     log, left_out = estimate.log_of(steps, np.arange(len(steps.episodes.ends)), seed)
     if is_rule:
         chosen = replaying.of_rule(policy, log, seed)

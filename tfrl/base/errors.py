@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import gc
 import importlib
 import os
 import reprlib
@@ -93,16 +92,11 @@ def _without_announcements() -> Iterator[None]:
 def require_keras() -> None:
     """Imports Keras, or names the setting of its own that keeps tfrl from using it."""
     fix = "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
-    collects = gc.isenabled()
-    gc.disable()  # Otherwise a sixth of the import is spent looking for garbage.
     try:
-        with _without_announcements():
+        with machine.without_collecting(), _without_announcements():
             import keras
     except (ImportError, ValueError) as error:  # Its backend is not installed, or is unknown.
         raise ConfigError(f"Keras could not be imported ({error}). {fix}") from None
-    finally:
-        if collects:
-            gc.enable()
     if (backend := keras.backend.backend()) != "tensorflow":
         raise ConfigError(f"tfrl needs Keras on TensorFlow, not {backend}. {fix}")
     if others := {keras.config.floatx(), keras.config.dtype_policy().name} - {"float32"}:

@@ -1,6 +1,8 @@
 """What this process may use of the machine."""
 
 import contextlib
+import functools
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -44,6 +46,29 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
         with contextlib.suppress(OSError, ValueError):  # No such group, or "max".
             texts = [(_GROUPS / controller / group / name).read_text() for name in files]
             yield [int(word) for text in texts for word in text.split()]
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    """The processor's instruction sets, where Linux lists them."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith(("flags", "Features")):
+                return frozenset(line.partition(":")[2].split())
+    return frozenset()
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Importing and tracing make many objects that stay. Each look for garbage among TensorFlow's
+    million takes a third of a second."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def has_loaded_cuda() -> bool:

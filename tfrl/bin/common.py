@@ -30,7 +30,6 @@ def run_binary(
 ) -> None:
     """Parses the command line and exits with `main`'s status. With `takes_paths`, it gets them."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TFRL_ONE_MODEL", "1")
     if not trains:  # oneDNN announces itself, and only a convolution's gradient gains from it.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     before = set(FLAGS)

@@ -30,7 +30,6 @@ _WORKER_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "-1",  # Ray leaves every GPU visible to an actor that asks for none.
     "TF_NUM_INTEROP_THREADS": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
-    "TFRL_ONE_MODEL": "1",
 }
 
 

@@ -96,7 +96,7 @@ def run(
             os.chdir(here)
         imports.adopt()
         os.environ.update(CUDA_VISIBLE_DEVICES="-1", TF_CPP_MIN_LOG_LEVEL="3")
-        os.environ.update({machine.CORES: str(int(sum(bundles))), "TFRL_ONE_MODEL": "0"})
+        os.environ[machine.CORES] = str(int(sum(bundles)))
         os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "600"  # A busy machine needs over 2 s.
         name, job = config["job"]
 

@@ -295,6 +295,9 @@ class OnlineConfig(Config):
     num_env_processes: Annotated[Int, pydantic.Field(ge=1, le=256)] | None = None
     """The number of processes that step the environments when there are no Ray workers. By default,
     a slow environment with a Gymnasium id gets one for each core. It does not affect results."""
+    vector: Literal["envpool"] | None = None
+    """Steps training's environments in EnvPool, which has faster versions of Gymnasium's own
+    tasks. Evaluation stays in Gymnasium."""
     rollout_fragment_length: Steps = 16
     """The length of a training sequence in time steps, which is how far back a memory's gradients
     reach. With a memory, the default grows with the episodes' length."""
@@ -357,6 +360,13 @@ class OnlineConfig(Config):
                 f"`num_env_processes` is {self.num_env_processes}, which cannot be combined with "
                 "`num_workers` or `exact_resume`. Leave it out."
             )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_vector(self) -> Self:
+        for key in "exact_resume", "info_metrics", "constraints", "num_env_processes":
+            if self.vector and getattr(self, key, None):
+                raise ConfigError(f"`{key}` cannot be combined with vector=envpool; drop one.")
         return self
 
     @property

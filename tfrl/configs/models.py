@@ -32,7 +32,6 @@ class ModelConfig(Settings):
     """Observation -> encoder -> `hidden` -> core -> `head_hidden` -> action and value."""
 
     has_memory: ClassVar[bool] = False
-    has_loop: ClassVar[bool] = False  # Whether its core runs a sequence one step at a time.
     window: ClassVar[str | None] = None  # Its setting for how many past steps it keeps.
     is_custom: ClassVar[bool] = False  # Its core is the user's, and may take one width of input.
 
@@ -120,7 +119,6 @@ class MLPConfig(ModelConfig):
 
 class MemoryConfig(ModelConfig):
     has_memory: ClassVar[bool] = True
-    has_loop: ClassVar[bool] = True
     # What a core tells the defaults. They lengthen sequences once episodes pass `short_episode`
     # steps, up to the `longest_sequence` that it can afford: a loop is slow with few sequences.
     short_episode: ClassVar[int] = 16
@@ -181,7 +179,6 @@ class GRUConfig(MemoryConfig):
 class LRUConfig(MemoryConfig):
     """Linear recurrent unit."""
 
-    has_loop: ClassVar[bool] = False
     short_episode: ClassVar[int] = 0
     longest_sequence: ClassVar[int] = 128
     gains_from_clock: ClassVar[bool] = True
@@ -201,7 +198,6 @@ class LRUConfig(MemoryConfig):
 class GTrXLConfig(MemoryConfig):
     """Gated Transformer-XL."""
 
-    has_loop: ClassVar[bool] = False
     longest_sequence: ClassVar[int] = 32  # Attention reaches past its own sequence.
     window: ClassVar[str | None] = "memory"
 

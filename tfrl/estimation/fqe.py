@@ -98,7 +98,7 @@ def effective_episodes(log: Log, shares: np.ndarray) -> float:
 def _train(
     networks: Networks, log: Log, data: Any, is_trained: np.ndarray, random: np.random.Generator
 ) -> None:
-    optimizer = FlatAdam(networks, _LR, None)
+    optimizer = FlatAdam(networks, None)
     states, taken, chosen, rewards, bounds = data
 
     def learn(now: Any, later: Any, paid: Any, ends: Any, lr: Any) -> Any:

@@ -115,7 +115,7 @@ def summarize(log: Log, bins: Bins, taken: np.ndarray, seed: int) -> Summary:
         model = Predictor(log, bins, length)
         model.call(tf.nest.map_structure(tf.constant, windows(grid[:1, :1])), tf.zeros([1, _UNITS]))
     model.core.bias.assign(np.r_[model.keeps, np.zeros(2 * _UNITS)])
-    optimizer = FlatAdam(model, _LR, 1.0)
+    optimizer = FlatAdam(model, 1.0)
     run = Compiled(lambda rows, state: model.call(rows, state))
 
     def learn(drawn: Rows, states: tf.Tensor, masks: tf.Tensor) -> Any:

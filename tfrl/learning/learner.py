@@ -19,8 +19,8 @@ from tfrl.models.ensemble import ACTOR, CRITIC, Ensemble
 from tfrl.models.heads import Head, PolicyHead, ValueHead
 from tfrl.models.network import Network
 from tfrl.ops.compiling import Compiled, Tensors
-from tfrl.ops.losses import masked_mean
-from tfrl.ops.optimizer import FlatAdam
+from tfrl.ops.losses import masked_mean, masked_means
+from tfrl.ops.optimizer import BETAS, FlatAdam
 from tfrl.ops.weights import flatten, named_variables, prefixed, seeded, set_weights
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
@@ -41,7 +41,7 @@ class Part(NamedTuple):
     make: Callable[[Any, Task], Any]  # From the config and the task.
     is_frozen: bool = False  # Then it has no optimizer, and its normalisers stand still.
     target: str | None = None  # The name that a slow copy of it is stored under.
-    adam: Mapping[str, float] = {}  # Further arguments of its optimizer.
+    betas: tuple[float, float] = BETAS  # Adam's.
 
 
 class BaseLearner(Generic[C]):
@@ -63,7 +63,7 @@ class BaseLearner(Generic[C]):
             fast = named_variables(self.model.networks[name])
             self._pairs += [(slow, fast[key]) for key, slow in named_variables(target).items()]
         self.optimizers = {
-            name: FlatAdam(each, value_at(config.lr, 0), config.grad_clip, **parts[name].adam)
+            name: FlatAdam(each, config.grad_clip, parts[name].betas)
             for name, each in self.model.trained.items()
         }
         self.replicas = None
@@ -177,8 +177,9 @@ class BaseLearner(Generic[C]):
             for name, term in terms.items():
                 if term.shape.rank and term.shape != batch.mask.shape:  # It would broadcast.
                     raise Error(f"The loss's {name!r} is {term.shape}, not {batch.mask.shape}.")
-            metrics = {name: masked_mean(term, batch.mask) for name, term in terms.items()}
-            metrics["loss"] += sum(metrics[name] for name in added)
+            loss = masked_mean(sum((terms[name] for name in added), terms["loss"]), batch.mask)
+            with tape.stop_recording():
+                metrics = masked_means(terms, batch.mask) | {"loss": loss}
             if extra := [x for each in networks for x in each.losses]:  # `add_loss`, regularisers.
                 metrics["model_loss"] = tf.add_n([tf.reduce_sum(term) for term in extra])
                 metrics["loss"] += metrics["model_loss"]

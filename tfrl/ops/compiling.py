@@ -1,13 +1,14 @@
 """Functions of fixed-shape arrays that are traced once and are cheap to call."""
 
-import os
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tfrl.base import compile_cache, machine
 from tfrl.base.errors import Error
-from tfrl.ops.tf_private import call_unchecked
+from tfrl.ops.tf_private import unchecked
 
 Tensors = dict[str, tf.Tensor]
 
@@ -16,40 +17,56 @@ class Compiled:
     """Calls `fn`, whose arguments and results are nests of arrays, through one traced graph.
 
     Most of a small `tf.function` call is Python matching its arguments to a trace. Shapes never
-    change here, so this keeps the concrete function and passes it flat tensors.
+    change here, so this keeps the concrete function and passes it flat arrays.
     """
 
     def __init__(self, fn: Callable[..., Any], *, compile: bool = True, xla: bool = True) -> None:
         self._fn, self._compile, self._xla = fn, compile, xla
         self._concrete: Any = None
-        self._shapes: list[Any] = []
+        self._shapes: list[Any] | None = None  # Of the first call that succeeded.
 
     def __call__(self, *args: Any) -> Any:
         leaves = tf.nest.flatten(args)
-        flat = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
         shapes = [getattr(x, "shape", None) for x in leaves]
+        if shapes == self._shapes:
+            return self._call(leaves)
+        flat = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
         if not self._compile:
             return self._fn(*tf.nest.pack_sequence_as(args, flat))
-        if self._concrete is None:
-            structure = tf.nest.map_structure(lambda _: 0, args)
+        if self._shapes is not None:
+            return self._concrete(*flat)  # Says what does not fit, if anything.
+        result = self._first_call(tf.nest.map_structure(lambda _: 0, args), flat)
+        self._shapes, self._call = shapes, unchecked(self._concrete)
+        return result
 
-            def of_leaves(*leaves: tf.Tensor) -> Any:
-                return self._fn(*tf.nest.pack_sequence_as(structure, leaves))
+    def _first_call(self, structure: Any, flat: list[tf.Tensor]) -> Any:
+        def of_leaves(*leaves: tf.Tensor) -> Any:
+            return self._fn(*tf.nest.pack_sequence_as(structure, leaves))
 
-            self._concrete, self._shapes = trace(of_leaves, flat, self._xla), shapes
+        self._concrete = trace(of_leaves, flat, self._xla)
         try:
-            if shapes != self._shapes:
-                return self._concrete(*flat)  # Says what does not fit, if anything.
-            return call_unchecked(self._concrete, flat)
-        except (tf.errors.OutOfRangeError, tf.errors.DataLossError) as error:
-            if cache := os.environ.get("TFRL_COMPILE_CACHE"):
-                raise Error(f"The compile cache {cache} is damaged. Delete it.") from error
-            raise
+            return self._concrete(*flat)
+        except tf.errors.OpError:
+            if not (self._xla and (cache := compile_cache.in_use())):
+                raise
+        # A new trace has a name that the cache has not seen. An error of `fn`'s own comes again.
+        self._concrete = trace(of_leaves, flat, self._xla)
+        try:
+            result = self._concrete(*flat)
+        except tf.errors.OpError as error:
+            if str(cache) not in error.message:
+                raise
+            fix = f"To run without it, set {compile_cache.VARIABLE} to nothing."
+            raise Error(f"The compile cache {cache} cannot be written. {fix}") from error
+        logging.getLogger("tfrl").info("The compile cache was damaged, and starts anew.")
+        compile_cache.clear(cache)
+        return result
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], xla: bool) -> Any:
     """The concrete function of `fn`, under XLA if that is allowed and is not slower."""
-    concrete = tf.function(fn, jit_compile=xla, autograph=False).get_concrete_function(*args)
+    with machine.without_collecting():
+        concrete = tf.function(fn, jit_compile=xla, autograph=False).get_concrete_function(*args)
     return trace(fn, args, False) if xla and _is_slow_under_xla(concrete) else concrete
 
 
@@ -69,15 +86,22 @@ def repeat(body: Callable[[tf.Tensor], tuple[Tensors, Any]], count: int) -> tupl
 
     Gives the mean of each metric, and the tensors of `kept` stacked.
     """
+    names: list[str] = []
+
+    def step(i: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        metrics, kept = body(i)
+        names[:] = metrics
+        return tf.stack(list(metrics.values())), kept  # Each output is a kernel to compile.
+
     steps: Any
     if count == 1 or tf.executing_eagerly():
-        results = [body(tf.constant(i)) for i in range(count)]
+        results = [step(tf.constant(i)) for i in range(count)]
         steps = tf.nest.map_structure(lambda *parts: tf.stack(parts), *results)
     else:
         # Traced first on its own, since a loop must know beforehand what it will carry.
-        traced = tf.function(body, autograph=False).get_concrete_function(
+        traced = tf.function(step, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32)
         )
         types = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
         steps = tf.map_fn(traced, tf.range(count), fn_output_signature=types, parallel_iterations=1)
-    return {name: tf.reduce_mean(values) for name, values in steps[0].items()}, steps[1]
+    return dict(zip(names, tf.unstack(tf.reduce_mean(steps[0], 0)), strict=True)), steps[1]

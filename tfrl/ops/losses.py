@@ -42,6 +42,13 @@ def masked_mean(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.where(mask > 0, x, 0.0)) / tf.maximum(tf.reduce_sum(mask), 1.0)
 
 
+def masked_means(terms: dict[str, tf.Tensor], mask: tf.Tensor) -> dict[str, tf.Tensor]:
+    """In one reduction, since each would be three kernels."""
+    stacked = tf.stack([tf.broadcast_to(term, mask.shape) for term in terms.values()])
+    sums = tf.reduce_sum(tf.where(mask > 0, stacked, 0.0), (1, 2))
+    return dict(zip(terms, tf.unstack(sums / tf.maximum(tf.reduce_sum(mask), 1.0)), strict=True))
+
+
 def moments(x: tf.Tensor, mask: tf.Tensor, epsilon: float = 1e-8) -> tuple[tf.Tensor, tf.Tensor]:
     """The mean, and a standard deviation that is safe to divide by."""
     unit = tf.where(tf.reduce_max(tf.abs(x)) > 1e15, 2.0**70, 1.0)  # Keeps the squares finite.

@@ -1,4 +1,4 @@
-"""Adam over all of a model's weights as one vector."""
+"""Adam (Kingma and Ba 2015) over all of a model's weights as one vector."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import keras
 import tensorflow as tf
 
 from tfrl.ops.weights import named_variables, unflatten
+
+BETAS, _EPSILON = (0.9, 0.999), 1e-7
 
 
 class FlatAdam:
@@ -15,19 +17,15 @@ class FlatAdam:
     """
 
     def __init__(
-        self, model: keras.layers.Layer, lr: float, clip: float | None, **adam: Any
+        self, model: keras.layers.Layer, clip: float | None, betas: tuple[float, float] = BETAS
     ) -> None:
         self.weights = self.trained(model)
-        self._clip, noise = clip, named_variables(model).get("head/log_std")
+        self._clip, self._betas, noise = clip, betas, named_variables(model).get("head/log_std")
         self._noise = None if noise is None else noise.value
         self.size = sum(weight.shape.num_elements() for weight in self.weights)
-        self._step = keras.Variable(
-            tf.zeros([self.size]), name="step"
-        )  # Adam moves this from zero.
-        self.keras = keras.optimizers.Adam(lr, name="adam", **{"epsilon": 1e-7, **adam})
-        self.keras.build([self._step])
-        count, _, momentum, velocity = self.keras.variables
-        self.variables = {"count": count, "momentum": momentum, "velocity": velocity}
+        self.variables = {"count": tf.Variable(0, False, dtype=tf.int64)} | {
+            name: tf.Variable(tf.zeros([self.size]), False) for name in ("momentum", "velocity")
+        }
 
     @staticmethod
     def trained(model: keras.layers.Layer) -> list[tf.Variable]:
@@ -36,16 +34,18 @@ class FlatAdam:
 
     def apply(self, gradient: tf.Tensor, lr: tf.Tensor, noise_lr: Any = None) -> dict[str, Any]:
         """`noise_lr` is the rate of a policy's `log_std`, if it has one of its own."""
-        norm = tf.norm(gradient)
+        norm, (first, second) = tf.norm(gradient), self._betas
         finite = tf.math.is_finite(norm)
         if self._clip:
             gradient *= self._clip / tf.maximum(norm, self._clip)
-        self.keras.learning_rate = lr
-        self._step.assign(tf.zeros_like(gradient))
-        self.keras.apply([tf.where(finite, gradient, 0.0)], [self._step])
-        steps = unflatten(tf.where(finite, self._step.value, 0.0), self.weights)
-        for weight, step in zip(self.weights, steps, strict=True):
-            if noise_lr is not None and weight is self._noise:
-                step *= tf.math.divide_no_nan(noise_lr, lr)
-            weight.assign_add(step)
+        gradient = tf.where(finite, gradient, 0.0)
+        count, momentum, velocity = self.variables.values()
+        steps = tf.cast(count.assign_add(1), tf.float32)
+        mean = momentum.assign_add((gradient - momentum) * (1 - first))
+        square = velocity.assign_add((tf.square(gradient) - velocity) * (1 - second))
+        unbiasing = tf.where(finite, tf.sqrt(1 - second**steps) / (1 - first**steps), 0.0)
+        moves = unflatten(mean * unbiasing / (tf.sqrt(square) + _EPSILON), self.weights)
+        for weight, move in zip(self.weights, moves, strict=True):
+            has_own = noise_lr is not None and weight is self._noise
+            weight.assign_sub(move * (noise_lr if has_own else lr), read_value=False)
         return {"grad_norm": norm, "skipped": 1 - tf.cast(finite, tf.float32)}

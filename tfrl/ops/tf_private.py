@@ -10,11 +10,32 @@ from tensorflow.core.protobuf import config_pb2
 IS_TESTED_VERSION = tf.__version__.startswith(("2.21.", "2.22."))
 
 
-def call_unchecked(concrete: Any, tensors: Sequence[tf.Tensor]) -> Any:
-    """The public call matches each argument to its spec again, which is half of a step's time."""
+def unchecked(concrete: Any) -> Callable[[Sequence[Any]], Any]:
+    """Calls `concrete` on flat arrays. The public call matches each argument to its spec again,
+    and its layers of Python take twice the time of a small policy's step."""
+
+    def public(leaves: Sequence[Any]) -> Any:
+        return concrete(*map(tf.convert_to_tensor, leaves))
+
     if not IS_TESTED_VERSION:
-        return concrete(*tensors)
-    return concrete._call_flat(tensors, concrete.captured_inputs)
+        return public
+    from tensorflow.python.eager import context, execute
+    from tensorflow.python.framework.ops import EagerTensor
+
+    runtime, kind, captured = context.context(), concrete.function_type, concrete.captured_inputs
+    name, count = concrete.name.decode(), len(kind.flat_outputs)
+    options = sum(runtime.function_call_options.as_attrs().items(), ())
+
+    def call(leaves: Sequence[Any]) -> Any:
+        if not runtime.executing_eagerly():
+            return public(leaves)
+        device = runtime.device_name
+        inputs = [x if type(x) is EagerTensor else EagerTensor(x, device) for x in leaves]
+        return kind.pack_output(
+            execute.quick_execute(name, count, inputs + captured, options, runtime)
+        )
+
+    return call
 
 
 def session_callable(session: Any, feeds: list[str], fetches: list[str]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from tfrl.base import random_state, registry
+from tfrl.base import machine, random_state, registry
 from tfrl.base.errors import ConfigError, DataError
 from tfrl.configs.common import OnlineConfig
-from tfrl.envs import graph
+from tfrl.envs import graph, pool
 from tfrl.envs.batch import LoopBatch, VectorBatch
 from tfrl.envs.making import close_env, make_env, require_distinct
 from tfrl.envs.processes import ParallelBatch, Process, Share, share_out
@@ -206,6 +207,8 @@ class Worker:
             return env
 
         first = make(0)
+        if config.vector:
+            return [first]  # To lend.
         if isinstance(getattr(first, "unwrapped", None), graph.GraphEnv):
             if config.info_metrics:
                 raise ConfigError("`info_metrics` is set, but a graph environment has no `info`.")
@@ -235,8 +238,16 @@ class Worker:
         actor, task = actors[""], actors[""].task.full
         if isinstance(first, graph.GraphEnv):
             return GraphSampler(config, actor, first, self._random)
-        if isinstance(first, VectorEnv):
-            batch: Any = VectorBatch(first, task, seed, metrics)
+        if config.vector:
+            given, size = (
+                pool.arguments(self.spec.env, config.env_config, task),
+                config.envs_per_sampler,
+            )
+            threads = math.ceil(config.num_cpus_per_worker) if config.workers else machine.cores()
+            batch: Any = pool.PoolBatch(given, task, size, seed, max(min(threads, size), 1))
+            self._cleanup.callback(batch.close)
+        elif isinstance(first, VectorEnv):
+            batch = VectorBatch(first, task, seed, metrics)
         elif self._processes:
             batch = ParallelBatch(self.envs, self._processes, task, seed, metrics)
         else:

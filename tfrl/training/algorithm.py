@@ -406,10 +406,12 @@ class Algorithm:
           The result of each call.
 
         Raises:
-          ConfigError: The algorithm learns from files, and has no environments.
+          ConfigError: The algorithm learns from files, or its environments are EnvPool's.
         """
         if not self.workers:
             raise ConfigError(f"{self.config.algo} learns from files, and has no environments.")
+        if self.workers.config.vector:
+            raise ConfigError("EnvPool's environments are not Python's. Leave out vector=envpool.")
         return self.workers.foreach_env(fn, remember)
 
     def save(self, path: str | Path) -> Path:

@@ -19,7 +19,7 @@ from tfrl.base.global_random import Stream
 from tfrl.configs.common import Config, OnlineConfig
 from tfrl.configs.off_policy import StartingData
 from tfrl.configs.resolve import Facts, widest
-from tfrl.envs import goals, probe
+from tfrl.envs import goals, pool, probe
 from tfrl.envs.games import is_game, open_game
 from tfrl.envs.making import EnvContext, EnvMaker, FromSpec, StartingWith, close_env, make_env
 from tfrl.envs.time_steps import costs_in
@@ -97,6 +97,9 @@ class FirstEnv:
     def facts(self) -> Facts:
         self._require_costs()
         online = self._config.online
+        if online and online.vector:
+            pool.arguments(self._given, online.env_config, self.task.full)
+            return Facts(episode_lengths=lambda: probe.episode_lengths(self._env))
         size = self._env.vector.num_envs if isinstance(self._env, FirstOfVector) else None
         is_open = online and not size and "num_envs_per_worker" not in online.model_fields_set
         return Facts(
@@ -147,6 +150,8 @@ class FirstEnv:
 
     def processes(self, config: OnlineConfig) -> int:
         """Among how many the driver's environments are shared."""
+        if config.vector:
+            return 1
         self._require_room(config)
         can_share = not (self.is_graph or isinstance(self._env, FirstOfVector))
         if config.num_env_processes:

@@ -1,15 +1,11 @@
 """Process-wide settings of TensorFlow, which must be made before it starts."""
 
-import hashlib
-import importlib.metadata
 import logging
 import os
 import pkgutil
-import platform
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfrl.base import files, machine
+from tfrl.base import compile_cache, machine
 from tfrl.base.errors import ConfigError, require_keras
 from tfrl.configs.common import Config
 from tfrl.configs.resolve import ResolvedPolicy
@@ -19,21 +15,16 @@ if TYPE_CHECKING:
     from tfrl.learning.learner import BaseLearner
 
 _SMALL_PRODUCT = 10**7  # Multiplications: about a tenth of a millisecond.
-_CACHE_FLAG = "--tf_xla_persistent_cache_directory"
 # A small model is hundreds of tiny kernels. XLA's defaults compile each as a module of its own and
 # optimise it hard, which takes three times as long and 300 MB more for code that is no faster.
 _CPU_FLAGS = {
     "--xla_backend_optimization_level": "1",
     "--xla_cpu_parallel_codegen_split_count": "4",
 }
-# Most of that saving, but only for a light model: wide layers run a fifth slower with it, and a
-# loop copies its whole output at every step. XLA never forgets this flag, so it is only for a
-# process that says, by TFRL_ONE_MODEL, that it will build no other model.
-_ONE_MODULE = {"--xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitters=true"}
 
 
 def prepare(config: Config, task: Task) -> None:
-    _use_cache()
+    compile_cache.use()
     if any(picture and picture.is_frame for picture in config.model.pictures_in(task.obs)):
         # By itself, TensorFlow uses it only with AVX-512, yet it doubles AVX2's convolutions too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -44,7 +35,7 @@ def prepare(config: Config, task: Task) -> None:
 def make_actor(policy: ResolvedPolicy) -> Any:
     """In the driver or in a worker, whose process has yet to be set up."""
     require_keras()
-    tune_xla(policy.config)
+    tune_xla()
     return pkgutil.resolve_name(policy.config.learner_class).make_actor(policy.config, policy.task)
 
 
@@ -57,7 +48,7 @@ def make_learner(policy: ResolvedPolicy) -> "BaseLearner[Config]":
     return cls(policy.config, make_actor(policy))
 
 
-def tune_xla(config: Config) -> None:
+def tune_xla() -> None:
     """Adds to XLA_FLAGS those that it lacks. XLA reads them once, when it is first used."""
     import tensorflow as tf
 
@@ -65,15 +56,8 @@ def tune_xla(config: Config) -> None:
 
     # XLA ends the process on a flag that it does not know.
     if tf_private.IS_TESTED_VERSION and not tf.config.list_physical_devices("GPU"):
-        given, model = os.environ.get("XLA_FLAGS", ""), config.model
-        is_light = (
-            os.environ.get("TFRL_ONE_MODEL") == "1"
-            and config.online
-            and not model.has_loop
-            and max(model.widest, config.online.rollout_fragment_length) <= 64
-        )
-        wanted = _CPU_FLAGS | _ONE_MODULE if is_light else _CPU_FLAGS
-        missing = [f"{flag}={value}" for flag, value in wanted.items() if flag not in given]
+        given = os.environ.get("XLA_FLAGS", "")
+        missing = [f"{flag}={value}" for flag, value in _CPU_FLAGS.items() if flag not in given]
         # XLA takes a value that does not start with a dash for the name of a file.
         if not given.strip() or given.lstrip().startswith("--"):
             os.environ["XLA_FLAGS"] = " ".join([*given.split(None, 0), *missing])
@@ -88,34 +72,6 @@ def is_small(config: Config, task: Task) -> bool:
         return False
     width = max(model.widest, sum(f.size for f in task.obs.fields))
     return config.online.gradient_rows * width * width < _SMALL_PRODUCT
-
-
-def _use_cache() -> None:
-    """Keeps compiled programs in TFRL_COMPILE_CACHE.
-
-    It is no setting of a config, since a config travels with a checkpoint and a cache holds code.
-    """
-    root, flags = os.environ.get("TFRL_COMPILE_CACHE"), os.environ.get("TF_XLA_FLAGS", "")
-    if root and _CACHE_FLAG not in flags:
-        directory = Path(root).expanduser().absolute() / _build_key()
-        with files.writing(f"the compile cache {directory}"):
-            directory.mkdir(parents=True, exist_ok=True)
-        quoted = str(directory).replace("\\", "\\\\").replace('"', '\\"')  # XLA splits at spaces.
-        os.environ["TF_XLA_FLAGS"] = f'{flags} {_CACHE_FLAG}="{quoted}"'.strip()
-
-
-def _build_key() -> str:
-    """XLA's own key leaves out what the code was compiled by and for."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else [platform.node()]
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), lines[0])
-    builds = sorted(
-        f"{d.name} {d.version}"
-        for d in importlib.metadata.distributions()
-        if d.name.startswith(("tensorflow", "tf"))
-    )
-    key = repr((platform.machine(), features, builds, os.environ.get("XLA_FLAGS")))
-    return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 def _size_threads(config: Config, task: Task) -> None:
