@@ -68,6 +68,7 @@ CONFIGS = {
 }
 CONFIGS["pong"] = tfrl.PPOConfig(
     env=meter.pong,
+    num_env_processes=2,  # As it chooses for the game's id.
     num_envs_per_worker=8,
     train_batch_size=1024,
     minibatch_size=256,

@@ -1,7 +1,7 @@
 """tfrl and its peers in turn on the same work: `python -m benchmarks.race [RACE ...]`.
 
 Each entrant runs alone in a process of its own, and is timed from its environments' log. Times to a
-return start at the first sample and include compiling, with no compile cache.
+return start at the first sample and include compiling, with an empty compile cache.
 """
 
 import argparse
@@ -137,7 +137,7 @@ def run(entrant, seed):
         env = os.environ | {
             "METER_LOG": str(log),
             "PYTHONPATH": str(ROOT),
-            "TFRL_COMPILE_CACHE": "",
+            "TFRL_COMPILE_CACHE": scratch,
         }
         with output.open("w") as sink, log.open() as lines:
             command = [python, "-m", f"benchmarks.{module}", *args, str(seed)]

@@ -34,6 +34,7 @@ class Task(NamedTuple):
     model: str = "mlp"
     has_peer: bool = False
     algo: str = "ppo"
+    vector: str | None = None
 
 
 def partly_seen(name, start, stop):
@@ -57,6 +58,7 @@ TASKS = {
     "BipedalWalker": Task("BipedalWalker-v3", 2 * 10**6, 280),
     "Hopper": Task("Hopper-v5", 10**6, 2800, has_peer=True),
     "HalfCheetah": Task("HalfCheetah-v5", 10**6, 4500, has_peer=True),
+    "Hopper-envpool": Task("Hopper-v5", 10**6, 2800, vector="envpool"),
     "Reacher": Task("Reacher-v5", 500_000, -5),
     "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 500_000, 9000),
     **{
@@ -78,7 +80,7 @@ TASKS = {
         for env, steps, target in [
             ("PendulumAngle-v1", 50_000, -250),
             ("PendulumVelocity-v1", 50_000, -250),
-            ("HalfCheetahPositions-v5", 100_000, None),
+            ("HalfCheetahPositions-v5", 100_000, 3000),
         ]
         for model in ("gru", "mlp")
     },
@@ -115,7 +117,7 @@ def timed_run(config, run, **limits):
 
 
 def train(task, seed, run):
-    config = CONFIGS[task.algo](env=task.env, model=task.model, seed=seed)
+    config = CONFIGS[task.algo](env=task.env, model=task.model, vector=task.vector, seed=seed)
     return timed_run(config, run, stop_steps=task.steps) | {
         "final": score(tfrl.load_policy(run), task)
     }

@@ -12,6 +12,7 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=1 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
 )
+os.environ.setdefault("TFRL_COMPILE_CACHE", "")  # Tests leave the user's own alone.
 # Ray lowers its workers' priority, and tests running beside them would starve them.
 os.environ.setdefault("RAY_worker_niceness", "0")
 os.environ["PYTHONPATH"] = os.pathsep.join(

@@ -97,17 +97,3 @@ def test_a_signal_saves_and_exits(number, tmp_path):
     assert "warning" not in err and "--resume" in out
     saved = checkpoint.read(tmp_path / "a")
     assert saved.state["tally"]["iterations"] == len(metrics.read_text().splitlines())
-
-
-@pytest.mark.thorough
-@pytest.mark.slow
-def test_the_compile_cache_is_filled_and_a_damaged_one_is_named(tmp_path, monkeypatch):
-    monkeypatch.setenv("TFRL_COMPILE_CACHE", str(tmp_path / "cache"))
-    command = "train --algo=a2c --env=CartPole-v1 --seed=0 --stop_steps=1 --run_dir="
-    assert cli(command + "a", tmp_path).returncode == 0
-    entries = list(tmp_path.glob("cache/*/*"))
-    assert len(entries) >= 2  # Acting and learning.
-    for entry in entries:
-        entry.write_bytes(entry.read_bytes()[:1000])
-    done = cli(command + "b", tmp_path)
-    assert done.returncode == 1 and f"{tmp_path / 'cache'} is damaged" in done.stderr

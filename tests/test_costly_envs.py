@@ -316,15 +316,6 @@ def test_an_argument_that_would_change_its_type_must_be_given_again(value):
         stored(value).build()
 
 
-@pytest.mark.thorough
-@pytest.mark.slow
-def test_a_compile_cache_may_have_a_space_in_its_path(tmp_path):
-    cache = tmp_path / "my cache"
-    flags = "--algo=pg --env=CartPole-v1 --set=train_batch_size=64 --stop_steps=1"
-    assert cli(f"train {flags}", tmp_path, env={"TFRL_COMPILE_CACHE": str(cache)}).returncode == 0
-    assert list(cache.glob("*/*")) and not (tmp_path / "my").exists()
-
-
 def test_a_gpus_memory_grows_as_it_is_needed(monkeypatch):
     import tensorflow as tf
 

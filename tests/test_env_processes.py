@@ -15,7 +15,7 @@ import pytest
 
 import tfrl
 from tests.helpers import start
-from tfrl.envs.making import EnvContext, find_env, make_envs
+from tfrl.envs.making import EnvContext, find_env, make_env, make_envs
 from tfrl.envs.processes import ParallelBatch, Process
 from tfrl.specs.task import Task
 from tfrl.training.signals import Signals
@@ -140,3 +140,15 @@ def test_a_simulator_that_is_forked_during_a_run_obeys_sigterm():
         (simulator := multiprocessing.get_context("fork").Process(target=simulate)).start()
         simulator.join()
     assert simulator.exitcode == -signal.SIGTERM
+
+
+@pytest.mark.slow
+def test_ataris_frames_are_made_in_another_process():
+    """OpenCV imports its own name twice, and means another file the second time."""
+    maker = find_wrapped("ALE/Pong-v5", ["atari"])
+    make_env(maker, EnvContext()).close()
+    process = Process(lambda: [make_env(maker, EnvContext())], 1)
+    try:
+        assert process.foreach(lambda env: env.reset()[0].shape) == [(4, 84, 84)]
+    finally:
+        process.close()

@@ -93,6 +93,11 @@ def unflatten(vector: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
     return [tf.cast(tf.reshape(p, x.shape), x.dtype) for p, x in zip(parts, like, strict=True)]
 
 
+def _in_this_thread() -> Any:
+    """Waking a pool of threads takes longer than these copies."""
+    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+
+
 class WeightVector:
     """Reads or writes many variables in one call, for sending them often."""
 
@@ -104,7 +109,12 @@ class WeightVector:
                 variable.assign(value)
 
         self._read = Compiled(lambda: flatten(variables), xla=False)
-        self.write = Compiled(write, xla=False)
+        self._write = Compiled(write, xla=False)
 
     def read(self) -> np.ndarray:
-        return self._read().numpy()
+        with _in_this_thread():
+            return self._read().numpy()
+
+    def write(self, vector: np.ndarray) -> None:
+        with _in_this_thread():
+            self._write(vector)

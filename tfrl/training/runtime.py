@@ -20,6 +20,7 @@ _SMALL_PRODUCT = 10**7  # Multiplications: about a tenth of a millisecond.
 _CPU_FLAGS = {
     "--xla_backend_optimization_level": "1",
     "--xla_cpu_parallel_codegen_split_count": "4",
+    "--xla_cpu_prefer_vector_width": "512",  # Where the processor has it, SAC gains a tenth.
 }
 
 

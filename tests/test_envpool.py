@@ -1,0 +1,99 @@
+"""`vector=envpool` gives the rows that Gymnasium would."""
+
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import tfrl
+from tests.helpers import Toy
+from tfrl.envs import pool
+from tfrl.envs.making import find_env
+from tfrl.specs.task import Task
+
+pytest.importorskip("envpool")
+
+
+def batch(name="CartPole-v1", size=16, seed=0, threads=1, **env_config):
+    task = Task.of(gym.make(name))
+    return pool.PoolBatch(
+        pool.arguments(find_env(name), env_config, task), task, size, seed, threads
+    )
+
+
+def test_each_step_and_each_ending_is_gymnasiums():
+    rows, twin = batch(max_episode_steps=9), gym.make("CartPole-v1").unwrapped
+    random, ages, endings, lengths = np.random.default_rng(0), np.zeros(16, int), set(), []
+    for _ in range(120):
+        active = np.flatnonzero(random.random(16) < 0.8).tolist()
+        before, was_last = rows.obs[0].copy(), rows.is_last.copy()
+        actions = (random.random(16) < 0.95).astype(np.int64)
+        rows.step([actions], active)
+        np.testing.assert_array_equal(*(np.delete(x, active, 0) for x in (before, rows.obs[0])))
+        for i in active:
+            assert rows.is_first[i] == was_last[i]
+            ages[i] = 0 if was_last[i] else ages[i] + 1
+            if was_last[i]:
+                assert abs(rows.obs[0][i]).max() <= 0.05
+                assert not (rows.reward[i] or rows.is_last[i] or rows.terminated[i])
+                continue
+            twin.reset(seed=0)
+            twin.state = before[i].astype(np.float64)
+            obs, reward, terminated, *_ = twin.step(actions[i])
+            np.testing.assert_allclose(rows.obs[0][i], obs, atol=1e-5)
+            assert (rows.reward[i], rows.terminated[i]) == (reward, terminated)
+            assert rows.is_last[i] == (terminated or ages[i] == 9)
+            endings.add((terminated, ages[i] == 9))
+            lengths += [ages[i]] * bool(rows.is_last[i])
+    assert len(endings) == 4  # A termination at the time limit among them.
+    assert [(x.reward, x.length) for x in rows.take_episodes()] == [(x, x) for x in lengths]
+
+
+def test_its_episodes_follow_from_the_seed_and_not_from_the_threads():
+    def played(**options):
+        rows = batch("Pendulum-v1", 4, max_episode_steps=3, **options)
+        for _ in range(9):
+            rows.step([np.ones((4, 1), np.float32)], range(4))
+        return rows.obs[0]
+
+    np.testing.assert_array_equal(played(seed=1), played(seed=1, threads=2))
+    assert len(np.unique(np.concatenate([played(seed=1), played(seed=5)]), axis=0)) == 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"env": Toy}, "does not have this environment"),
+        ({"env": "tfrl/StatelessCartPole-v0"}, "does not have tfrl/StatelessCartPole-v0"),
+        ({"wrappers": ["TimeAwareObservation"]}, "without `wrappers`"),
+        ({"env_config": {"sutton_barto_reward": True}}, "cannot take env_config.sutton_barto"),
+        ({"env": "Blackjack-v1"}, "observations of shape"),
+        ({"exact_resume": True}, "`exact_resume` cannot"),
+        ({"constraints": {"cost": 1}}, "`constraints` cannot"),
+        ({"info_metrics": ["x"]}, "`info_metrics` cannot"),
+        ({"num_env_processes": 2}, "`num_env_processes` cannot"),
+    ],
+)
+def test_what_it_cannot_honour_is_refused(settings, named):
+    with pytest.raises(tfrl.ConfigError, match=named):
+        tfrl.PPOConfig(**{"env": "CartPole-v1", "vector": "envpool"} | settings).build()
+
+
+def test_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    with pytest.raises(tfrl.ConfigError, match=r"tfrl\[envpool\]"):
+        tfrl.PPOConfig(env="CartPole-v1", vector="envpool").build()
+
+
+@pytest.mark.slow
+def test_a_policy_learned_in_it_plays_in_gymnasium_without_it(tmp_path, monkeypatch):
+    config = tfrl.PPOConfig(env="CartPole-v1", vector="envpool", seed=0)
+    result = tfrl.train(config, stop_steps=30_000, run_dir=tmp_path / "run")
+    with tfrl.restore(tmp_path / "run") as algo:
+        assert algo.config.vector == "envpool"
+        with pytest.raises(tfrl.ConfigError, match="not Python's"):
+            algo.foreach_env(id)
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    played = tfrl.evaluate(tfrl.load_policy(tmp_path / "run"), 10, seed=0)
+    assert result["episode_reward_mean"] > 100 and played["episode_reward_mean"] > 150
