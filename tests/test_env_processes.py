@@ -17,6 +17,7 @@ import tfrl
 from tests.helpers import start
 from tfrl.envs.making import EnvContext, find_env, make_env, make_envs
 from tfrl.envs.processes import ParallelBatch, Process
+from tfrl.envs.wrapping import find_wrapped
 from tfrl.specs.task import Task
 from tfrl.training.signals import Signals
 

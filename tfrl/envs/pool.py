@@ -3,6 +3,7 @@
 Everything else, the final score included, plays in Gymnasium itself.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,13 +37,19 @@ def arguments(maker: EnvMaker, env_config: Mapping[str, Any], task: Task) -> dic
         if key not in known or not isinstance(value, int | float):
             raise ConfigError(f"EnvPool's {spec.id} cannot take env_config.{key}={value!r}. {_FIX}")
     given = {"max_episode_steps": spec.max_episode_steps or -1, **env_config}
-    shape = envpool.make_spec(spec.id, **given).gymnasium_observation_space.shape
+    with _quietly():
+        shape = envpool.make_spec(spec.id, **given).gymnasium_observation_space.shape
     if shape != task.obs.space.shape:
         raise ConfigError(
             f"EnvPool's {spec.id} has observations of shape {shape}, and Gymnasium's are "
             f"{task.obs.space}. {_FIX}"
         )
     return given | {"task_id": spec.id}
+
+
+def _quietly() -> Any:
+    """Gymnasium warns about the precision of EnvPool's bounds, which are not used."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 class PoolBatch(EnvBatch):
@@ -59,7 +66,8 @@ class PoolBatch(EnvBatch):
         # Copy i gets the seed plus i. EnvPool would ignore one that is given to `reset`.
         own = {"max_episode_steps": never, "num_envs": size, "seed": seed, "num_threads": threads}
         self._pool = envpool.make_gymnasium(**{**given, **own})
-        self.obs[0][...] = self._pool.reset()[0]
+        with _quietly():
+            self.obs[0][...] = self._pool.reset()[0]
         task.check(self.obs)
 
     def step(self, actions: Sequence[np.ndarray], active: Sequence[int]) -> None:
