@@ -64,6 +64,7 @@ RACES = {  # The first entrant of each is the baseline.
     ],
     "sac": [
         Entrant("SBX, SAC", "jax", "peers.sbx_train sac", 1280, 6),
+        Entrant("The same, 16 updates a call", "jax", "peers.sbx_train sac-16", 1280, 6),
         Entrant("tfrl", None, "entrants sac", 1280, 6),
     ],
     "ppo": [
@@ -80,6 +81,7 @@ RACES = {  # The first entrant of each is the baseline.
     ],
     "pong": [
         Entrant("Stable-Baselines3, PPO", "sb3", "peers.sb3_train pong", 2048, 14),
+        Entrant("The same, in processes", "sb3", "peers.sb3_train pong-processes", 2048, 14),
         Entrant("tfrl", None, "entrants pong", 2048, 14),
     ],
     "spread": [

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.helpers import cli
+from tests.helpers import cli, python
 from tfrl.base import compile_cache
 from tfrl.storage import checkpoint
 
@@ -24,9 +24,19 @@ def test_it_is_on_by_default_and_private(root):
 
 
 def test_an_empty_variable_turns_it_off(root, monkeypatch):
+    monkeypatch.setenv("TF_XLA_FLAGS", "--other")
+    compile_cache.use()  # As a parent would have.
     monkeypatch.setenv(compile_cache.VARIABLE, "")
     compile_cache.use()
-    assert compile_cache.in_use() is None and not root.exists()
+    assert os.environ["TF_XLA_FLAGS"] == "--other"
+
+
+def test_a_quota_turns_it_off_and_a_broken_package_does_not_matter(root, tmp_path):
+    (tmp_path / "stale-1.0.dist-info").mkdir()
+    script = "from tfrl.base import compile_cache as c; c.use(); print(bool(c.in_use()))"
+    quota = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (2**20, 2**20)); "
+    said = [python("-c", x, cwd=tmp_path).stdout for x in (script, quota + script)]
+    assert said == ["True\n", "False\n"]
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import tfrl
-from tests.helpers import Toy
+from tests.helpers import Toy, tiny
 from tfrl.envs import pool
+from tfrl.envs.batch import LoopBatch
 from tfrl.envs.making import find_env
 from tfrl.specs.task import Task
 
@@ -50,6 +51,29 @@ def test_each_step_and_each_ending_is_gymnasiums():
     assert [(x.reward, x.length) for x in rows.take_episodes()] == [(x, x) for x in lengths]
 
 
+def random_play(rows, steps):
+    """The usual range of each input and of the reward. Rare contacts would be mostly luck."""
+    space, seen = rows.task.action.space, []
+    space.seed(0)
+    for _ in range(steps):
+        rows.step([np.stack([space.sample() for _ in range(rows.size)])], range(rows.size))
+        seen.append(np.c_[rows.obs[0], rows.reward, rows.is_last])
+    return np.quantile(np.concatenate(seen), [0.1, 0.9], 0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.thorough_except("Acrobot-v1", "MountainCar-v0")
+@pytest.mark.parametrize("name", pool.IDS)
+def test_random_play_looks_like_gymnasiums(name):
+    try:
+        envs = [gym.make(name, max_episode_steps=100) for _ in range(16)]
+    except gym.error.DependencyNotInstalled as error:
+        pytest.skip(str(error))
+    theirs = random_play(LoopBatch(envs, Task.of(envs[0]), 0, ()), 400)
+    own = random_play(batch(name, max_episode_steps=100), 400)
+    assert (abs(own - theirs) <= 0.3 * (np.ptp(own, 0) + np.ptp(theirs, 0)) + 1e-3).all()
+
+
 def test_its_episodes_follow_from_the_seed_and_not_from_the_threads():
     def played(**options):
         rows = batch("Pendulum-v1", 4, max_episode_steps=3, **options)
@@ -68,7 +92,7 @@ def test_its_episodes_follow_from_the_seed_and_not_from_the_threads():
         ({"env": "tfrl/StatelessCartPole-v0"}, "does not have tfrl/StatelessCartPole-v0"),
         ({"wrappers": ["TimeAwareObservation"]}, "without `wrappers`"),
         ({"env_config": {"sutton_barto_reward": True}}, "cannot take env_config.sutton_barto"),
-        ({"env": "Blackjack-v1"}, "observations of shape"),
+        ({"env": "Blackjack-v1"}, "does not have Blackjack-v1"),
         ({"exact_resume": True}, "`exact_resume` cannot"),
         ({"constraints": {"cost": 1}}, "`constraints` cannot"),
         ({"info_metrics": ["x"]}, "`info_metrics` cannot"),
@@ -78,6 +102,16 @@ def test_its_episodes_follow_from_the_seed_and_not_from_the_threads():
 def test_what_it_cannot_honour_is_refused(settings, named):
     with pytest.raises(tfrl.ConfigError, match=named):
         tfrl.PPOConfig(**{"env": "CartPole-v1", "vector": "envpool"} | settings).build()
+
+
+def test_hindsight_is_refused():
+    with pytest.raises(tfrl.ConfigError, match="`hindsight` cannot"):
+        tfrl.SACConfig(env="Pendulum-v1", vector="envpool", hindsight=True)
+
+
+def test_one_environment_is_enough():
+    with tiny("sac", env="Pendulum-v1", vector="envpool", num_envs_per_worker=1).build() as algo:
+        assert algo.train()["timesteps_total"] >= 100
 
 
 def test_the_extra_is_named(monkeypatch):

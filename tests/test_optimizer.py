@@ -19,6 +19,10 @@ def test_its_steps_are_those_of_kerass_adam(clip, betas):
         theirs.apply([tf.constant(gradient)], [vector])
     np.testing.assert_allclose(flatten(own.weights), vector.numpy(), atol=1e-6)
 
+    (wide := MLP([3], dtype="float64")).build((None, 4))
+    FlatAdam(wide, clip).apply(tf.ones([15]), tf.constant(0.01))
+    np.testing.assert_allclose(wide.biases[0].numpy(), -0.01, rtol=1e-3)
+
     before = flatten(own.weights).numpy()
     assert own.apply(tf.fill([own.size], np.nan), tf.constant(0.01))["skipped"] == 1
     np.testing.assert_array_equal(flatten(own.weights), before)

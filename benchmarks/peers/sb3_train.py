@@ -6,7 +6,7 @@ import sys
 import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from benchmarks import meter
 
@@ -29,9 +29,9 @@ def dqn(seed, envs):
     )
 
 
-def pong(seed):
+def pong(seed, kind):
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    envs = DummyVecEnv([meter.pong] * 8)
+    envs = kind([meter.pong] * 8)
     return PPO("CnnPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, seed=seed)
 
 
@@ -57,7 +57,8 @@ if __name__ == "__main__":
     name, seed = sys.argv[1], int(sys.argv[2])
     model = {
         "lstm": lambda: lstm(seed),
-        "pong": lambda: pong(seed),
+        "pong": lambda: pong(seed, DummyVecEnv),
+        "pong-processes": lambda: pong(seed, SubprocVecEnv),
         "dqn": lambda: dqn(seed, 16),
         "dqn-one": lambda: dqn(seed, 1),
     }[name]()

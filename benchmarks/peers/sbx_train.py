@@ -13,13 +13,14 @@ def ppo(seed):
     return sbx.PPO("MlpPolicy", envs, n_steps=128, batch_size=256, n_epochs=10, seed=seed)
 
 
-def sac(seed):
-    """Sixteen updates share a call, as in tfrl, which is faster than its default of one."""
-    sizes = {"train_freq": 16, "gradient_steps": 16, "learning_starts": 1000}
+def sac(seed, updates=1):
+    sizes = {"train_freq": updates, "gradient_steps": updates, "learning_starts": 1000}
     return sbx.SAC("MlpPolicy", meter.pendulum(), seed=seed, **sizes)
 
 
 if __name__ == "__main__":
-    model = {"ppo": ppo, "sac": sac}[sys.argv[1]](int(sys.argv[2]))
+    model = {"ppo": ppo, "sac": sac, "sac-16": lambda seed: sac(seed, 16)}[sys.argv[1]](
+        int(sys.argv[2])
+    )
     meter.log("begin")
     model.learn(10**8)

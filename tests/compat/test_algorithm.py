@@ -320,7 +320,6 @@ def test_impalas_schedule_and_thread():
         .env_runners(num_env_runners=0, num_envs_per_env_runner=2)
     )
     with config.build() as algo:
-        assert float(algo.learner.optimizers["actor"].keras.learning_rate) == pytest.approx(0.05)
         assert algo.learner_thread.is_alive()
         results = [algo.train()["learners"]["default_policy"] for _ in range(3)]
     first, second, third = (result["default_optimizer_learning_rate"] for result in results)

@@ -6,33 +6,48 @@ It is no setting of a config, since a config travels with a checkpoint and a cac
 import contextlib
 import hashlib
 import importlib.metadata
-import logging
 import os
 import platform
+import re
 import shlex
-import shutil
+import tempfile
 from pathlib import Path
 
 from tfrl.base import files, machine
 
 VARIABLE = "TFRL_COMPILE_CACHE"
-MOST_BYTES = 2**30  # A model's programs take about 4 MB.
+MOST_BYTES, _ROOM = 2**29, 2**25  # A model's programs take about 4 MB.
 _FLAG = "--tf_xla_persistent_cache_directory="
 _ENTRIES = "xla_compile_cache__*"
 
 
 def use() -> None:
-    """Turns the cache on for this process and its children, unless TensorFlow has started."""
-    given = os.environ.get(VARIABLE)
-    if given == "" or not (root := Path(given).expanduser().absolute() if given else _own_root()):
+    """Turns the cache on for this process and its children. TensorFlow reads that as it starts."""
+    given, flags = os.environ.get(VARIABLE), os.environ.get("TF_XLA_FLAGS", "")
+    if given is None and in_use():  # A parent's, or the user's own.
         return
+    flags = re.sub(rf'{_FLAG}("(\\.|[^"])*"|\S*)', "", flags).strip()
+    if given:
+        with files.writing(f"the compile cache {given}"):
+            flags += _flag(Path(given).expanduser().absolute())
+    elif given is None:
+        with contextlib.suppress(OSError, RuntimeError):  # No home, or a full or read-only one.
+            home = Path(os.environ.get("XDG_CACHE_HOME", ""))
+            root = (home if home.is_absolute() else Path.home() / ".cache") / "tfrl" / "compiled"
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            flags += _flag(root.resolve()) if _is_private(root.resolve()) else ""
+    if flags or "TF_XLA_FLAGS" in os.environ:
+        os.environ["TF_XLA_FLAGS"] = flags.strip()
+
+
+def _flag(root: Path) -> str:
+    """Raises unless there is room. XLA fails a call whose program it cannot store."""
     _shrink(root)
-    if not in_use():
-        with files.writing(f"the compile cache {root}"):
-            (directory := root / _build_key()).mkdir(parents=True, exist_ok=True)
-        quoted = str(directory).replace("\\", "\\\\").replace('"', '\\"')  # XLA splits at spaces.
-        flags = os.environ.get("TF_XLA_FLAGS", "")
-        os.environ["TF_XLA_FLAGS"] = f'{flags} {_FLAG}"{quoted}"'.strip()
+    (directory := root / _build_key()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=directory) as probe:  # Free space says nothing of a quota.
+        probe.write(bytes(_ROOM))
+    quoted = str(directory).replace("\\", "\\\\").replace('"', '\\"')  # XLA splits at spaces.
+    return f' {_FLAG}"{quoted}"'
 
 
 def in_use() -> Path | None:
@@ -41,25 +56,9 @@ def in_use() -> Path | None:
 
 
 def clear(directory: Path) -> None:
-    for entry in directory.glob(_ENTRIES):
+    for entry in directory.glob(f"{_ENTRIES}.pb"):
         with contextlib.suppress(OSError):
             entry.unlink()
-
-
-def _own_root() -> Path | None:
-    """None where a run could not write there, or where somebody else could."""
-    try:
-        home = Path(os.environ.get("XDG_CACHE_HOME", ""))
-        root = (home if home.is_absolute() else Path.home() / ".cache") / "tfrl" / "compiled"
-        root.mkdir(0o700, parents=True, exist_ok=True)
-        root = root.resolve()
-        has_room = shutil.disk_usage(root).free > MOST_BYTES and os.access(root, os.W_OK)
-        if _is_private(root):
-            return root if has_room else None
-    except (OSError, RuntimeError):  # No home, or one that is read-only.
-        return None
-    logging.getLogger("tfrl").info("Others can write to %s, so compiled code is not kept.", root)
-    return None
 
 
 def _is_private(root: Path) -> bool:
@@ -89,11 +88,9 @@ def _shrink(root: Path) -> None:
 
 def _build_key() -> str:
     """XLA's own key leaves out what the code was compiled by and for."""
-    builds = sorted(
-        f"{d.name} {d.version}"
-        for d in importlib.metadata.distributions()
-        if d.name.startswith(("tensorflow", "tf-", "tf_"))
-    )
-    processor = sorted(machine.features()) or platform.node()
-    key = repr((platform.machine(), processor, builds, os.environ.get("XLA_FLAGS")))
+    names = "tensorflow", "tensorflow-cpu", "tf-nightly"
+    builds = [x.version for name in names for x in importlib.metadata.distributions(name=name)]
+    is_known = machine.features() and not Path("/proc/driver/nvidia").exists()
+    hardware = sorted(machine.features()), "" if is_known else platform.node()
+    key = repr((platform.machine(), hardware, builds, os.environ.get("XLA_FLAGS")))
     return hashlib.sha256(key.encode()).hexdigest()[:16]

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Self
 
@@ -35,6 +35,5 @@ class Imports:
         if not (name in self.files and (file := Path(self.files[name])).is_file()):
             return None
         # OpenCV puts its own directory on the path, and imports its name again to get its binary.
-        is_nested = file.stem == "__init__" and str(file.resolve().parent) in sys.path
-        is_nested = is_nested and PathFinder.find_spec(name, [str(file.parent)])
+        is_nested = name == "cv2" and str(file.resolve().parent) in sys.path
         return None if is_nested else importlib.util.spec_from_file_location(name, file)

@@ -84,66 +84,60 @@ class Config(Settings):
     needs_returns: ClassVar[bool] = False  # It learns only from episodes that were finished.
 
     env: Any = None
-    """The environment: a Gymnasium id, a registered name, `module:id`, `module:callable` or a
-    PettingZoo module. From Python, it may also be a callable or an instance."""
+    """A Gymnasium id, a registered name, `module:id`, `module:callable` or a PettingZoo module. In
+    Python, also a callable or an instance."""
     env_config: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Arguments for the environment. A Gymnasium id gets them as keywords, and a callable gets them
-    as an `EnvContext`."""
+    """The environment's arguments."""
     wrappers: Wrappers = ()
-    """Wrappers for the environment, innermost first. Each is `atari`, a name in
-    `gymnasium.wrappers` or `module:Class`. Give arguments as `{FrameStackObservation: {stack_size:
-    4}}`."""
+    """Innermost first: `atari`, names in `gymnasium.wrappers` or `module:Class`, with arguments as
+    in `{FrameStackObservation: {stack_size: 4}}`."""
     ignore_keys: Keys = ()
-    """Keys to drop from a Dict observation. Their spaces may be of any type."""
+    """Keys to drop from a Dict observation."""
     imports: tuple[str, ...] = ()
-    """Modules to import first, so that they can register environments and models."""
+    """Modules to import first, which may register environments and models."""
     model: Model = pydantic.Field(default_factory=MLPConfig)
-    """The network: `mlp`, `gru`, `lstm`, `lru`, `gtrxl` or `dnc`, a model config, or the class of
-    your own core."""
+    """`mlp`, `gru`, `lstm`, `lru`, `gtrxl`, `dnc`, a model config, or your own core."""
     learner: Any = None
     """A subclass of the algorithm's learner with your own loss, or its `module:Class`."""
     seed: Annotated[Int, pydantic.Field(ge=0, lt=2**63)] | None = None
-    """The random seed. By default, tfrl picks one and saves it in the run's config."""
+    """By default, tfrl picks one and saves it."""
     gamma: Fraction = 0.99
     """The discount factor. Policy-gradient algorithms choose 0.9999, with `adaptive_horizon`."""
     lr: Schedule = 1e-3
-    """Adam's learning rate: a number, or a linear schedule `[[step, value], ...]`. PPO adapts it
-    only if you leave it out, or also set `lr_kl_target`."""
+    """Adam's learning rate, or a linear schedule `[[step, value], ...]`. Setting it turns off PPO's
+    adaptive rate."""
     grad_clip: Positive | None = 0.5
-    """Gradients are clipped to this global norm. Null turns clipping off."""
+    """The largest global norm of a gradient, or null."""
     normalize_observations: bool = True
-    """Standardises Box observations by their running mean and standard deviation."""
+    """Standardises Box observations by running statistics."""
     normalize_rewards: bool = True
-    """Scales rewards by a running estimate of the size of the discounted return. Reported returns
-    are not scaled."""
+    """Scales rewards for learning by the size of a return."""
     compile: bool = True
-    """Compiles acting and learning. Set it to false to run eagerly, for debugging."""
+    """False runs eagerly, for debugging."""
     xla: bool = True
-    """Compiles with XLA. Set it to false if your model uses operations that XLA lacks."""
+    """Turn it off if your model has operations that XLA lacks."""
     num_learners: Annotated[Int, pydantic.Field(ge=0, le=256)] = 0
-    """The number of local devices that share each minibatch. 0 and 1 both mean one device."""
+    """Local devices that share each minibatch. 0 means one."""
     num_threads: Annotated[Int, pydantic.Field(ge=1, le=1024)] | None = None
-    """TensorFlow's threads in the main process. By default, a small model gets one, and a larger
-    model gets the cores that the workers leave free."""
+    """TensorFlow's threads. By default, one for a small model, and otherwise the cores that workers
+    leave free."""
     timesteps_per_iteration: Natural = 0
-    """The minimum number of time steps in an iteration, which is one call of `train()`."""
+    """The least time steps in one call of `train()`."""
     min_iter_time_s: Weight = 0.0
-    """The minimum duration of an iteration, in seconds."""
+    """The least seconds in one."""
     metrics_window: Count = 100
-    """The number of recent episodes that `episode_reward_mean` averages."""
+    """Recent episodes in `episode_reward_mean`."""
     checkpoint_every_s: Weight = 300.0
-    """Seconds between checkpoints. A run also saves one when it ends."""
+    """Seconds between checkpoints."""
     keep_checkpoints: Count = 3
-    """The number of recent checkpoints to keep."""
+    """How many are kept."""
     exact_resume: bool = False
-    """Also saves unfinished episodes and the replay buffer, so that a resumed run ends with the
-    same weights as an uninterrupted one."""
+    """Makes a resumed run end with the weights of an uninterrupted one."""
     tracking: Trackers = ()
-    """Sends the run's settings, metrics and final export to `mlflow`, `wandb` or both. Configure
-    them with their own environment variables."""
+    """`mlflow`, `wandb` or both, configured by their own environment variables."""
     shared_keys: Names = ()
-    """The keys of `env_config` and of wrappers' and layers' arguments whose text may go into
-    trackers, exports and recordings, such as `level` or `sim.map`. Other text stays in the run."""
+    """Keys of `env_config`, and of wrappers' and layers' arguments, whose text may leave the
+    run."""
 
     @pydantic.field_validator("model", mode="before")
     @classmethod
@@ -287,69 +281,56 @@ class OnlineConfig(Config):
     default_rows: ClassVar[int] = 1024
 
     num_workers: Workers = 0
-    """The number of Ray actors that collect rollouts. With 0, the main process collects them and
-    Ray is not used."""
+    """Ray actors that collect rollouts. With 0, Ray is not used."""
     num_envs_per_worker: Annotated[Int, pydantic.Field(ge=1, le=1_000_000)] | None = None
-    """The number of environment copies in each worker. By default, it depends on the algorithm and
-    the task."""
+    """Copies of the environment in each worker."""
     num_env_processes: Annotated[Int, pydantic.Field(ge=1, le=256)] | None = None
-    """The number of processes that step the environments when there are no Ray workers. By default,
-    a slow environment with a Gymnasium id gets one for each core. It does not affect results."""
+    """Processes that step the environments, without Ray workers. It does not affect results."""
     vector: Literal["envpool"] | None = None
-    """Steps training's environments in EnvPool, which has faster versions of Gymnasium's own
-    tasks. Evaluation stays in Gymnasium."""
+    """`envpool` steps Gymnasium's own tasks in EnvPool, which is faster."""
     rollout_fragment_length: Steps = 16
-    """The length of a training sequence in time steps, which is how far back a memory's gradients
-    reach. With a memory, the default grows with the episodes' length."""
+    """Time steps in a sequence, which is how far back a memory's gradients reach."""
     train_batch_size: Count | None = None
-    """Time steps in a training batch, rounded up to whole sequences. With a replay buffer, this is
-    the batch of one gradient step. The default depends on the algorithm and the task."""
+    """Time steps in a batch, rounded up to whole sequences. With replay, in one gradient step."""
     whole_rounds: bool = False
-    """Rounds the batch up to a multiple of `num_envs_per_worker` times `rollout_fragment_length`,
-    so that every environment contributes equally. A `VectorEnv` turns it on."""
+    """Rounds the batch up so that every environment contributes equally."""
     clip_rewards: pydantic.StrictBool | Positive = False
-    """Clips rewards for learning: true keeps only their sign, and a number limits their magnitude.
-    The `atari` wrapper turns it on."""
+    """For learning, true keeps only a reward's sign, and a number limits its size."""
     exploration_bonus: Bonus = 0.0
-    """The weight of a bonus for observations that are new in their episode, as a fraction of the
-    largest reward seen. True means 0.01, and a schedule is allowed. Reported returns leave the
-    bonus out."""
+    """A bonus for observations that are new in their episode, as a share of the largest reward.
+    True means 0.01."""
     info_metrics: tuple[str, ...] = ()
-    """Keys of an episode's last `info` to average and report as `custom_metrics/<key>`."""
+    """Keys of an episode's last `info` to report."""
     evaluation_interval: Count | None = None
-    """The number of iterations between evaluations. The checkpoint with the best score is kept in
-    `best/`."""
+    """Iterations between evaluations."""
     evaluation_episodes: Annotated[Int, pydantic.Field(ge=1, le=10_000)] = 10
-    """The number of episodes in each evaluation."""
+    """Episodes in each evaluation."""
     evaluation_env_config: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Values that override `env_config` during evaluation."""
     evaluation_max_steps: Count = 10_000
-    """An evaluation episode is cut off after this many steps."""
+    """Where an evaluation episode is cut off."""
     ignore_worker_failures: bool = False
-    """If an environment raises an exception, warns and restarts its worker instead of stopping."""
+    """Restarts a worker whose environment raises an exception."""
     max_worker_retries: Natural = 2
-    """Training stops once every worker has failed this many retries in a row."""
+    """Training stops once every worker has failed so many retries in a row."""
     worker_timeout_s: Positive = 120.0
-    """A Ray worker is replaced if it completes no environment step for this many seconds. A process
-    of `num_env_processes` ends the run instead."""
+    """Seconds without a step after which a worker is replaced, or an environment process ends the
+    run."""
     worker_start_timeout_s: Positive = 600.0
-    """The seconds that a Ray worker or an environment process may take to start and create its
-    environments."""
+    """Seconds that either may take to start."""
     num_cpus_per_worker: Weight = 1.0
-    """The number of CPUs that each worker reserves from Ray."""
+    """CPUs that each worker reserves from Ray."""
     ray_address: str | None = None
-    """The address of a Ray cluster to join, such as `auto`. By default, tfrl starts a private local
-    one."""
+    """A Ray cluster to join, such as `auto`."""
     policies: dict[PolicyName, Patterns] = pydantic.Field(default_factory=dict)
-    """With several agents, maps each policy's name to its agents' ids, where `*` is a wildcard. By
-    default, agents with equal spaces share a policy."""
+    """Maps each policy's name to its agents' ids, where `*` is a wildcard."""
     policies_to_train: Patterns = ()
-    """The names of the policies to train. The others are frozen. By default, all are trained."""
+    """The policies to train, if not all."""
     agent_ids: bool = True
     """Tells agents that share a policy which agent they are."""
     central_critic: bool | None = None
-    """Lets the critic see the environment's `state()`, or else every agent's observation. It is on
-    by default with several agents and a separate critic, except in self-play."""
+    """Lets a team's critic see `state()`, or else every observation. It is on except in
+    self-play."""
     self_play: bool = False
     """In a two-player game, trains one policy against itself and its past copies."""
 
@@ -364,7 +345,7 @@ class OnlineConfig(Config):
 
     @pydantic.model_validator(mode="after")
     def _check_vector(self) -> Self:
-        for key in "exact_resume", "info_metrics", "constraints", "num_env_processes":
+        for key in "exact_resume", "info_metrics", "constraints", "num_env_processes", "hindsight":
             if self.vector and getattr(self, key, None):
                 raise ConfigError(f"`{key}` cannot be combined with vector=envpool; drop one.")
         return self
@@ -464,8 +445,7 @@ class Constrained(OnlineConfig):
     """PPO and SAC."""
 
     constraints: dict[str, Float] = pydantic.Field(default_factory=dict)
-    """Limits, as `{key: limit}`. A key is a number in each step's `info`, and the mean over
-    episodes of its sum may not exceed the limit."""
+    """`{key: limit}`, on the mean episode's sum of a number in `info`."""
 
     @property
     def limits(self) -> dict[str, float]:
@@ -487,14 +467,13 @@ class OfflineConfig(DataSettings, Config):
     """IQL, DT and BC. `env` is optional, and serves only to check the data and to evaluate."""
 
     holdout: BelowOne | None = None
-    """The fraction of episodes that are held out, to estimate IQL's return or to measure the
-    others' `holdout_loss`. The default is 0.1, or 0 if there is an `env`."""
+    """The share of episodes held out: 0.1, or 0 with an `env`."""
     train_batch_size: Rows = 256
     """Time steps of data in each update."""
     updates_per_iteration: Count = 200
-    """The number of updates in an iteration, and so between evaluations."""
+    """Updates between results."""
     evaluation_episodes: Annotated[Int, pydantic.Field(ge=0, le=10_000)] = 10
-    """The number of greedy episodes to play in `env` after each iteration."""
+    """Episodes in each evaluation."""
 
     @property
     def offline(self) -> "OfflineConfig":

@@ -62,15 +62,13 @@ class DataSettings(Settings):
     data: Any = None
     """The logged episodes: a file, a folder, a glob, a list of those, or a `tfrl.Episodes`."""
     columns: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """What each column of the data is, as in `{obs: [Stock, Sold], action: Order, reward: Margin,
-    episode: Site, time: Date}`. A role that you leave out is found by its usual name."""
+    """What each column is, as in `{obs: [Stock, Sold], action: Order, reward: Margin}`."""
     episode_length: Count | None = None
-    """Splits the log into episodes of this many steps. Use it if the log does not mark where they
-    end."""
+    """Splits a log that marks no episodes."""
     actions_in_input_normalized: bool = False
-    """Says that the logged actions are scaled to [-1, 1] from the bounds of the action space."""
+    """Says that logged actions are scaled to [-1, 1]."""
     clip_actions: bool = False
-    """Clips logged actions to the action space. Otherwise, an action outside it is an error."""
+    """Clips logged actions to their space, instead of refusing them."""
 
     @pydantic.field_validator("columns", mode="before")
     @classmethod

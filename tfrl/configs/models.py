@@ -37,22 +37,17 @@ class ModelConfig(Settings):
 
     name: Any
     hidden: Layers = (64,)
-    """The widths of the dense layers before the memory. By default, they depend on the size of the
-    observation."""
+    """The dense layers before the memory."""
     head_hidden: Layers = ()
-    """The widths of the dense layers after the memory. The policy and the value function each have
-    their own."""
+    """Those after it, for the policy and again for the value."""
     activation: Activation = "tanh"
     """The activation function of `hidden` and `head_hidden`."""
     image_encoder: Literal["auto", "grid", "nature", "impala", "halving"] = "auto"
-    """The network for each image in the observation: `grid`, `nature`, `impala` or `halving`.
-    `auto` means `nature` if both sides have at least 36 pixels, and otherwise `grid`."""
+    """`grid`, `nature`, `impala`, `halving`, or `auto` to choose by size."""
     channels_first: bool | None = None
-    """Whether an image's channels come before its height and width. By default, tfrl infers this
-    from the shape."""
+    """Whether an image's channels come first. By default, its shape tells."""
     encoder: Annotated[Any, pydantic.BeforeValidator(stored_model.stored)] = None
-    """Replaces the default encoder: a Keras model or its `.keras` file, or a layer's class,
-    `module:Class` or registered name."""
+    """A Keras model or its `.keras` file, or a layer's class, `module:Class` or registered name."""
     encoder_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Keyword arguments for the class of `encoder`. A Keras model takes only `trainable`."""
 
@@ -126,16 +121,13 @@ class MemoryConfig(ModelConfig):
     gains_from_clock: ClassVar[bool] = False  # From `use_episode_step`, if timing is fixed.
 
     use_prev_action: bool = True
-    """Gives the memory the previous action as an input."""
+    """Gives the memory the previous action."""
     use_prev_reward: bool = False
-    """Gives the memory the previous reward as an input. You must then pass `reward=` to
-    `policy.act`."""
+    """Gives it the previous reward, which `policy.act` then needs."""
     use_episode_step: bool = False
-    """Gives the memory the number of steps since the episode began, for tasks with fixed timing."""
+    """Gives it the step's number in the episode."""
     shortcut: bool = False
-    """Adds the change in the observation since the last step as an input, and lets `head_hidden`
-    read the observation and its change directly. Policy-gradient algorithms choose it for
-    continuous actions, and every online algorithm for `lru`."""
+    """Adds the observation's last change as an input, and lets the head read both directly."""
 
     @property
     def memory_settings(self) -> "MemoryConfig":
@@ -157,7 +149,7 @@ class LSTMConfig(MemoryConfig):
 
     name: Literal["lstm"] = "lstm"
     units: Width = 64
-    """The number of recurrent units."""
+    """The size of the core's output."""
 
     def core_size(self, inputs: int, length: int) -> Size:
         gates = 4 * self.units
@@ -169,7 +161,7 @@ class GRUConfig(MemoryConfig):
 
     name: Literal["gru"] = "gru"
     units: Width = 64
-    """The number of recurrent units."""
+    """The size of the core's output."""
 
     def core_size(self, inputs: int, length: int) -> Size:
         gates = 3 * self.units
@@ -185,7 +177,7 @@ class LRUConfig(MemoryConfig):
 
     name: Literal["lru"] = "lru"
     units: Width = 64
-    """The size of the output. The state has about 32 numbers for each unit."""
+    """The size of the core's output."""
 
     def for_recall(self, width: int) -> dict[str, Any]:
         return {"activation": "relu", "units": min(width, 128), "shortcut": not self.encoder}
@@ -203,8 +195,7 @@ class GTrXLConfig(MemoryConfig):
 
     name: Literal["gtrxl"] = "gtrxl"
     memory: Width = 16
-    """The number of past steps that each layer attends to. The default grows with the episodes'
-    length."""
+    """Past steps that each layer attends to."""
     width: Width = 32
     """The size of the residual stream, which must be even."""
     num_layers: Depth = 1
@@ -252,7 +243,7 @@ class DNCConfig(MemoryConfig):
 
     name: Literal["dnc"] = "dnc"
     units: Width = 64
-    """The size of the LSTM controller and of the output."""
+    """The size of the core's output."""
     num_cells: Annotated[Width, pydantic.Field(le=4096)] = 16
     """The number of cells in the external memory. Time and space grow with its square."""
     cell_size: Width = 16

@@ -34,35 +34,29 @@ class ReplaySettings(OnlineConfig):
     n_step: NSteps = 3
     """The number of rewards in an n-step target."""
     burn_in: Annotated[Int, pydantic.Field(ge=0, le=100_000)] | None = None
-    """The number of steps that are replayed to refresh a stored memory state before learning. The
-    default is half a sequence, or for GTrXL every step that it attends to."""
+    """Steps that refresh a stored memory: half a sequence, or all that GTrXL attends to."""
     replay_capacity: Capacity = 100_000
     """The size of the replay buffer, in time steps."""
     stacked_frames: bool = False
-    """Says that the observation's first axis is a stack of recent frames, so that the replay buffer
-    stores each frame once. It is on by default if `wrappers` ends in `atari` or
-    `FrameStackObservation`."""
+    """Says that the first axis stacks frames, so that replay stores each once. Wrappers that stack
+    turn it on."""
     prioritized_replay: bool = True
     """Samples steps with a large TD error more often. DQN turns it off, unless you set
     `priority_alpha` or `priority_beta`."""
     priority_alpha: Fraction = 0.6
     """The exponent that turns a TD error into a priority. 0 samples uniformly."""
     priority_beta: Schedule = 0.4
-    """The exponent of the importance weights that correct for priorities, from 0 to 1, or a
-    schedule."""
+    """The exponent of the weights that correct for priorities, or a schedule."""
     learning_starts: Natural = 1000
     """The number of time steps to collect before the first update."""
     training_intensity: Positive = 8.0
-    """The replay ratio: steps replayed for each step collected. DQN chooses 32. SAC chooses the
-    batch size, which gives one update per step, or half that with a memory. For Ape-X, it is an
-    upper limit."""
+    """Steps replayed for each step collected. DQN chooses 32, and SAC its batch size. For Ape-X, it
+    is an upper limit."""
     checkpoint_replay: bool = True
-    """Keeps the replay buffer in a run's newest checkpoint, so that a resume goes on with it."""
+    """Keeps replay in the newest checkpoint."""
     hold_noise: bool = True
-    """Holds random actions for several steps at a time, early in a run or while every step pays the
-    same, in environments that have not yet terminated. DQN and Ape-X also keep epsilon at or above
-    the fraction of such environments whose reward has never changed. Setting epsilon turns it
-    off."""
+    """Holds random actions likewise, and keeps epsilon up until rewards vary. Setting epsilon turns
+    it off."""
     timesteps_per_iteration: Natural = 1000
 
     @property
@@ -134,13 +128,12 @@ class QSettings(ReplaySettings):
     """DQN and Ape-X."""
 
     double_q: bool = True
-    """Uses double Q-learning: the online network picks the action, and the target network evaluates
-    it."""
+    """Uses double Q-learning."""
     dueling: bool = True
-    """Uses a dueling head, where Q is a state value plus centred advantages."""
+    """Uses a dueling head."""
     tau: Rate | None = None
-    """The Polyak averaging coefficient of the target network, applied after each gradient step. The
-    default is 0.01, unless you set `target_network_update_freq`."""
+    """Polyak averaging of the target at each gradient step: 0.01, unless you set
+    `target_network_update_freq`."""
     target_network_update_freq: Count = 500
     """If `tau` is null, the number of environment steps between copies to the target network."""
 
@@ -155,9 +148,7 @@ class StartingData(DataSettings, ReplaySettings):
     """DQN and SAC, whose replay is in the main process, and can start with logged episodes."""
 
     hindsight: bool = False
-    """Replays most steps with a goal that their episode went on to reach. It is on by default if
-    the observation has `achieved_goal` and `desired_goal`, and the environment has
-    `compute_reward`."""
+    """Replays steps with goals that they reached. It is on for goal environments."""
 
     @property
     def relabels(self) -> bool:
@@ -183,12 +174,11 @@ class TwinCritics(Settings):
     critic_lr: Schedule | None = None
     """The critics' learning rate. The default is `lr`."""
     critic_hidden: Layers = (128, 128)
-    """The widths of each critic's layers after the action is added. They use LayerNorm and ReLU."""
+    """The critics' layers after the action joins."""
     critic_warmup: Natural = 0
-    """The number of gradient steps before the actor starts to learn. The default is 2,000 if
-    `init_from` brings the policy of another algorithm."""
+    """Gradient steps before the actor learns: 2,000 after `init_from` another algorithm."""
     tau: Rate = 0.01
-    """The Polyak averaging coefficient of the target critics, applied after each gradient step."""
+    """Polyak averaging of the targets at each gradient step."""
 
     @property
     def has_critic(self) -> bool:
@@ -203,17 +193,14 @@ class SACSettings(TwinCritics, StartingData, Constrained):
 
     lr: Schedule = 1e-3
     critic_keys: Keys = ()
-    """Keys of a Dict observation that only the critics see. The policy and its exports do not need
-    them."""
+    """Keys of a Dict observation that only the critic sees."""
     initial_temperature: Positive | None = None
-    """The initial entropy temperature, in units of reward. By default, it is set from the scale of
-    the first rewards."""
+    """In units of reward. By default, it follows the first rewards."""
     temperature_lr: Weight = 3e-3
     """The largest change of the log temperature in one gradient step. 0 keeps the temperature
     fixed."""
     target_entropy: Float | None = None
-    """The entropy that the temperature is tuned to reach. The default is -1 for each continuous
-    action element, plus 0.3 of the maximum entropy of the legal discrete actions."""
+    """By default, -1 for each continuous element, plus 0.3 of the discrete choices' most."""
     n_step: NSteps = 1
     replay_capacity: Capacity = 1_000_000
     prioritized_replay: bool = False
@@ -265,7 +252,7 @@ class ApexSettings(QSettings):
     min_training_intensity: Weight = 2.0
     """Workers pause while the replay ratio is below this value. With 0, they never pause."""
     learner_queue_size: Count = 2
-    """The number of replay samples that are fetched ahead of the learner."""
+    """Batches that may wait for the learner."""
 
     def epsilon_at(self, timesteps: int, worker_index: int) -> float:
         if self.num_workers < 2:  # One policy must explore and exploit.

@@ -28,11 +28,10 @@ class _Fitted(OfflineConfig):
     """BC and IQL, which fit any model to the logged actions."""
 
     rollout_fragment_length: Steps = 16
-    """The length of a training sequence in time steps, which is how far back a memory's gradients
-    reach. IQL's default grows with the episodes' length."""
+    """Time steps in a sequence, which is how far back a memory's gradients reach."""
     min_action_std: Positive = 0.2
-    """The minimum standard deviation of a continuous action, as a fraction of half its range. It
-    keeps the policy exploring if it goes on online."""
+    """The least deviation of a continuous action, as a share of half its range, for going on
+    online."""
 
     @property
     def sequence_length(self) -> int:
@@ -46,8 +45,7 @@ class BCSettings(_Fitted):
     vf_loss_coeff: Weight = 1.0
     """The weight of the value loss."""
     lambda_: Fraction = 0.95
-    """The lambda of the value targets. A lower value reduces variance, and relies more on the value
-    function."""
+    """The lambda of the value targets."""
 
 
 class IQLSettings(TwinCritics, _Fitted):
@@ -55,12 +53,10 @@ class IQLSettings(TwinCritics, _Fitted):
 
     grad_clip: Positive | None = 10.0
     expectile: Annotated[Float, pydantic.Field(ge=0.5, lt=1)] = 0.8
-    """A state's value is this expectile of its logged actions' values. 0.5 gives the value of the
-    logging policy, and nearly 1 that of its best actions."""
+    """0.5 gives the value of the logging policy, and nearly 1 that of its best actions."""
     advantage_weight: Weight = 3.0
-    """A logged action is imitated with the weight `exp(advantage_weight * advantage)`, where the
-    advantage is in standard deviations, and shrinks where the critics disagree. 0 clones the
-    log."""
+    """Imitates with the weight `exp(advantage_weight * advantage)`, in standard deviations. 0
+    clones the log."""
     updates_per_iteration: Count = 1000
 
     @property
@@ -86,7 +82,7 @@ class DTSettings(OfflineConfig):
     gamma: Fraction = 1.0
     """It must be 1, because returns-to-go are not discounted."""
     normalize_rewards: bool = True
-    """Standardises returns-to-go by their mean and standard deviation in the data."""
+    """Standardises returns-to-go."""
     grad_clip: Positive | None = 1.0
     max_seq_len: Annotated[Int, pydantic.Field(ge=1, le=4096)] = 8
     """The context length in time steps, including the current one."""
@@ -97,8 +93,7 @@ class DTSettings(OfflineConfig):
     num_heads: Depth = 2
     """The number of attention heads in each block."""
     horizon: Annotated[Int, pydantic.Field(ge=1, le=MAX_HORIZON)] | None = None
-    """The number of time-step embeddings. Later steps reuse the last one. The default is the length
-    of the longest episode."""
+    """Time-step embeddings, by default for the longest episode. Later steps reuse the last."""
     target_return: Float | None = None
     """The return to ask for when acting. The default is the 90th percentile of the data's
     returns."""

@@ -19,34 +19,29 @@ class PolicyGradientSettings(OnlineConfig):
     is_policy_gradient: ClassVar[bool] = True
 
     entropy_coeff: Schedule = 0.0
-    """The weight of the entropy bonus, or a schedule. By default, it depends on the task."""
+    """The weight of the entropy bonus, or a schedule."""
     barrier_coeff: Schedule = 0.003
-    """The weight of a penalty that keeps every choice's probability above zero, and continuous
-    actions from running far past their bounds. By default, it is a schedule that falls slowly."""
+    """The weight of a penalty that keeps every choice possible, and continuous actions near their
+    bounds."""
     vf_loss_coeff: Weight = 1.0
     """The weight of the value loss."""
     stagger_envs: bool = True
-    """Offsets environments whose episodes would all end at the same time. It has no effect with
-    `whole_rounds`, or if a worker has more environments than its share of a batch has sequences."""
+    """Offsets environments whose episodes would all end together. Not with `whole_rounds`."""
 
     separate_critic: bool = True
-    """Gives the value function its own network and memory. By default, it shares the policy's
-    instead if there are images, or a memory with discrete actions."""
+    """Gives the value function its own network and memory."""
     critic_width: Width | None = None
     """The minimum width of a separate critic's dense layers."""
     critic_activation: Activation | None = None
-    """The activation function of those layers. The default is `relu`, unless you set
-    `model.activation`, which null also stands for."""
+    """Their activation: `relu`, unless you set `model.activation`, which null stands for."""
     critic_keys: Keys = ()
-    """Keys of a Dict observation that only the critic sees. The policy and its exports do not need
-    them."""
+    """Keys of a Dict observation that only the critic sees."""
     hold_noise: bool = True
-    """Holds the exploration noise for several steps at a time, early in a run or while every step
-    pays the same, in environments that have not yet terminated."""
+    """Holds exploration noise for several steps, early in a run or while every step pays the
+    same."""
     adaptive_horizon: bool = False
-    """Also learns a value with a discount of 0.99, and leans on it as far as later rewards are
-    noisy. It is on by default, unless there are images, you set `gamma`, or `normalize_rewards` is
-    off. A time limit then lowers the discount, and `learner/gamma` is the one in use."""
+    """Leans on a second value, with a discount of 0.99, as far as late rewards are noisy. It is on
+    unless there are images, you set `gamma`, or `normalize_rewards` is off."""
     reward_loss_coeff: Weight = 0.0
     """The weight of a loss that predicts the next reward. With a memory, the default is 1."""
 
@@ -127,8 +122,7 @@ class A2CSettings(SyncSettings):
 
     lr: Schedule = 3e-3
     lambda_: Fraction = 0.9
-    """GAE's lambda. A lower value reduces variance, and relies more on the value function.
-    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
+    """The lambda of GAE or V-trace. A lower one relies more on the value function."""
 
 
 class A3CSettings(PolicyGradientSettings):
@@ -139,8 +133,7 @@ class A3CSettings(PolicyGradientSettings):
 
     num_workers: Workers = 2
     lambda_: Fraction = 0.9
-    """GAE's lambda. A lower value reduces variance, and relies more on the value function.
-    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
+    """The lambda of GAE or V-trace. A lower one relies more on the value function."""
     grads_per_step: Count = 8
     """The number of gradients that are applied in each iteration."""
 
@@ -163,21 +156,17 @@ class PPOSettings(SyncSettings, Constrained):
 
     lr: Schedule = 1e-3
     lambda_: Fraction = 0.9
-    """GAE's lambda. A lower value reduces variance, and relies more on the value function.
-    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
+    """The lambda of GAE or V-trace. A lower one relies more on the value function."""
     minibatch_size: Count | None = None
-    """Time steps in each gradient step. The default is a quarter of the batch, or an eighth if the
-    critic is separate and the batch has 2,048 steps or more. With a memory, PPO may choose 512."""
+    """Time steps in each gradient step."""
     num_epochs: Epochs = 10
-    """The number of passes over each batch. If the value function shares the policy's network, PPO
-    chooses 4."""
+    """Passes over each batch."""
     clip_param: Schedule = 0.2
     """PPO's clipping range for the probability ratio, or a schedule."""
     lr_kl_target: Schedule | None = None
-    """The KL divergence that each update should reach, or a schedule. The policy's learning rate
-    adapts to it, up to `lr`. It is on by default, unless you set `lr`."""
+    """The KL divergence of an update, or a schedule, to which the rate adapts, up to `lr`."""
     kl_coeff: Weight = 0.0
-    """The weight of a penalty on the KL divergence from the policy that collected the batch."""
+    """The weight of a penalty on the KL divergence."""
     kl_target: Positive | None = None
     """If set, `kl_coeff` adapts to keep the KL divergence near this value."""
 
@@ -219,13 +208,11 @@ class IMPALASettings(PolicyGradientSettings):
 
     num_workers: Workers = 2
     lambda_: Fraction = 0.9
-    """V-trace's lambda. A lower value reduces variance, and relies more on the value function.
-    With `adaptive_horizon`, the far value's own targets use at least 0.98."""
+    """The lambda of GAE or V-trace. A lower one relies more on the value function."""
     minibatch_size: Count | None = None
-    """Time steps in each gradient step, as a multiple of `rollout_fragment_length`. The default is
-    the whole batch."""
+    """Time steps in each gradient step, in whole sequences. By default, the batch."""
     num_epochs: Epochs = 1
-    """The number of passes over each batch."""
+    """Passes over each batch."""
     clip_rho: Positive = 1.0
     """V-trace's upper limit on the importance weight of a TD error."""
     clip_c: Positive = 1.0
@@ -233,7 +220,7 @@ class IMPALASettings(PolicyGradientSettings):
     clip_pg_rho: Positive = 1.0
     """V-trace's upper limit on the importance weight of an advantage."""
     learner_queue_size: Count = 2
-    """The number of batches that may wait for the learner before the workers pause."""
+    """Batches that may wait for the learner."""
 
     @property
     def samplers_per_batch(self) -> int:

@@ -13,32 +13,36 @@ from tfrl.configs.models import MODELS, CustomConfig
 from tfrl.configs.plain import CONFIGS
 
 Row = tuple[str, str, str]  # A setting, its defaults, and its meaning.
-_COMMON = (  # The page lists these first, with PPO's defaults.
-    *("env", "env_config", "model", "seed", "num_workers", "num_envs_per_worker"),
-    *("rollout_fragment_length", "train_batch_size", "minibatch_size", "num_epochs"),
-    *("lr", "gamma", "lambda_", "entropy_coeff", "evaluation_interval"),
-)
+_GRADIENTS, _REPLAYS = ("pg", "a2c", "a3c", "ppo", "impala"), ("dqn", "apex", "sac")
 
 
-def _groups() -> Iterator[tuple[str, list[Row]]]:
-    """Settings, grouped by the algorithms or models that have them."""
-    families: list[tuple[str, Mapping[str, type[Settings]]]] = [
-        ("", CONFIGS),
-        ("model.", {**MODELS, "custom": CustomConfig}),
-    ]
+def _groups() -> dict[str, list[Row]]:
+    """Each setting is in the first group that fits the algorithms or models that have it."""
+    online, models = (*_GRADIENTS, *_REPLAYS), {**MODELS, "custom": CustomConfig}
+    groups: dict[str, list[Row]] = {}
+    families: list[tuple[str, Mapping[str, type[Settings]]]] = [("", CONFIGS), ("model.", models)]
     for prefix, classes in families:
-        groups: dict[tuple[str, ...], list[Row]] = {}
         for key in dict.fromkeys(key for cls in classes.values() for key in cls.model_fields):
             owners = {name: cls for name, cls in classes.items() if key in cls.model_fields}
+            if prefix:
+                title, members = "Models", set(classes)
+            elif len(owners) == len(classes):
+                title, members = "Every algorithm", set(classes)
+            elif owners.keys() >= set(online):
+                title, members = "With an environment", set(online)
+            elif owners.keys() & set(_GRADIENTS):
+                title, members = f"Policy gradients: {', '.join(_GRADIENTS)}", set(_GRADIENTS)
+            else:
+                title, members = "Logs and replay", set()
             if key != "name":
-                groups.setdefault(tuple(owners), []).extend(_rows(prefix, key, owners))
-        for names, rows in sorted(groups.items(), key=lambda group: -len(group[0])):
-            every = f"Every {'model' if prefix else 'algorithm'}"
-            yield every if len(names) == len(classes) else ", ".join(names), rows
+                groups.setdefault(title, []).extend(_rows(prefix, key, owners, members))
+    return groups
 
 
-def _rows(prefix: str, key: str, owners: Mapping[str, type[Settings]]) -> Iterator[Row]:
-    """One row for each meaning that the setting has."""
+def _rows(
+    prefix: str, key: str, owners: Mapping[str, type[Settings]], members: set[str]
+) -> Iterator[Row]:
+    """One row for each meaning that it has. Owners are named unless they are all `members`."""
     meanings: dict[str, dict[str, list[str]]] = {}
     for name, cls in owners.items():
         fields = (getattr(base, "model_fields", {}).get(key) for base in cls.__mro__)
@@ -49,14 +53,14 @@ def _rows(prefix: str, key: str, owners: Mapping[str, type[Settings]]) -> Iterat
     for meaning, defaults in meanings.items():
         ordered = sorted(defaults.items(), key=lambda pair: -len(pair[1]))
         parts = [f"{shown} ({', '.join(names)})" for shown, names in ordered]
-        if len(meanings) == 1:
+        if len(meanings) == 1 and owners.keys() == members:
             parts[0] = ordered[0][0]
         yield prefix + key, "; ".join(parts), meaning
 
 
 def as_text() -> str:
     lines = []
-    for title, rows in _groups():
+    for title, rows in _groups().items():
         lines += ["", f"Settings: {title}"]
         for key, default, meaning in rows:
             lines += [f"  {key}: {default}", textwrap.indent(textwrap.fill(meaning, 90), " " * 6)]
@@ -71,19 +75,11 @@ def as_markdown() -> str:
         "",
         "Give a setting to a config, as in `tfrl.PPOConfig(lr=3e-4)`, in a `--config` file, or as",
         "`--set=lr=3e-4`. If you leave one out, a run may replace the default below with a value",
-        "that it [chooses for the task](training.md#what-a-run-chooses), and it prints those.",
-        "",
-        "## Common settings",
-        "",
-        "Most runs need only these. The defaults are PPO's.",
-        *_table(row for key in _COMMON for row in _rows("", key, {"ppo": CONFIGS["ppo"]})),
-        "",
-        "## All settings",
-        "",
-        "Each heading names the algorithms or models that have the settings under it.",
+        "that it [chooses for the task](training.md#what-a-run-chooses). Names in brackets are the",
+        "algorithms or models that have a setting, or that default.",
     ]
-    for title, rows in _groups():
-        lines += ["", f"### {title}", *_table(rows)]
+    for title, rows in _groups().items():
+        lines += ["", f"## {title}", *_table(rows)]
     return "\n".join(lines)
 
 

@@ -14,6 +14,15 @@ from tfrl.envs.batch import EnvBatch
 from tfrl.envs.making import EnvMaker, FromSpec
 from tfrl.specs.task import Task
 
+_MUJOCO = "Ant", "HalfCheetah", "Hopper", "InvertedDoublePendulum", "InvertedPendulum", "Reacher"
+# A test compares each with Gymnasium's. The two humanoids of v4 lack their contact forces.
+IDS = (
+    *("Acrobot-v1", "CartPole-v0", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0"),
+    *("Pendulum-v1", "BipedalWalker-v3", "BipedalWalkerHardcore-v3"),
+    *("LunarLander-v3", "LunarLanderContinuous-v3", "Humanoid-v5", "HumanoidStandup-v5"),
+    *(f"{name}-v{version}" for name in (*_MUJOCO, "Swimmer", "Walker2d") for version in (4, 5)),
+    "Pusher-v5",
+)
 _FIX = "Leave out vector=envpool."
 # EnvPool's own, which would be taken for arguments of the task.
 _POOL_KEYS = {"num_envs", "batch_size", "num_threads", "seed", "frame_stack"}
@@ -27,10 +36,10 @@ def arguments(maker: EnvMaker, env_config: Mapping[str, Any], task: Task) -> dic
         raise ConfigError("vector=envpool needs EnvPool. Install tfrl[envpool].") from None
     spec = maker.spec if isinstance(maker, FromSpec) else None
     is_gyms = spec and str(spec.entry_point).startswith("gymnasium.envs.")
-    if not (spec and is_gyms and spec.id in envpool.list_all_envs()):
+    if not (spec and is_gyms and spec.id in IDS):
         raise ConfigError(
             f"EnvPool does not have {spec.id if spec else 'this environment'} as Gymnasium has it. "
-            f"It is for the ids of classic control, Box2D and MuJoCo, without `wrappers`. {_FIX}"
+            f"It is for these, without `wrappers`: {', '.join(IDS)}. {_FIX}"
         )
     known = set(envpool.make_spec(spec.id).config._fields) - _POOL_KEYS
     for key, value in env_config.items():

@@ -46,8 +46,10 @@ class Compiled:
         self._concrete = trace(of_leaves, flat, self._xla)
         try:
             return self._concrete(*flat)
-        except tf.errors.OpError:
-            if not (self._xla and (cache := compile_cache.in_use())):
+        except tf.errors.OpError as error:
+            is_unreadable = isinstance(error, tf.errors.DataLossError | tf.errors.OutOfRangeError)
+            cache = compile_cache.in_use()
+            if not (cache and (is_unreadable or "cache" in error.message.lower())):
                 raise
         # A new trace has a name that the cache has not seen. An error of `fn`'s own comes again.
         self._concrete = trace(of_leaves, flat, self._xla)
@@ -91,7 +93,9 @@ def repeat(body: Callable[[tf.Tensor], tuple[Tensors, Any]], count: int) -> tupl
     def step(i: tf.Tensor) -> tuple[tf.Tensor, Any]:
         metrics, kept = body(i)
         names[:] = metrics
-        return tf.stack(list(metrics.values())), kept  # Each output is a kernel to compile.
+        numbers = [tf.cast(x, tf.float32) for x in metrics.values()]
+        # As one vector, since each output is a kernel to compile.
+        return tf.stack([tf.reduce_mean(x) if x.shape.rank else x for x in numbers]), kept
 
     steps: Any
     if count == 1 or tf.executing_eagerly():

@@ -47,5 +47,7 @@ class FlatAdam:
         moves = unflatten(mean * unbiasing / (tf.sqrt(square) + _EPSILON), self.weights)
         for weight, move in zip(self.weights, moves, strict=True):
             has_own = noise_lr is not None and weight is self._noise
-            weight.assign_sub(move * (noise_lr if has_own else lr), read_value=False)
+            weight.assign_sub(
+                move * tf.cast(noise_lr if has_own else lr, move.dtype), read_value=False
+            )
         return {"grad_norm": norm, "skipped": 1 - tf.cast(finite, tf.float32)}

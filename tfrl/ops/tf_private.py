@@ -1,4 +1,4 @@
-"""The two shortcuts through TensorFlow's private names, each beside the public way."""
+"""The shortcuts through TensorFlow's private names, each beside the public way."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +36,15 @@ def unchecked(concrete: Any) -> Callable[[Sequence[Any]], Any]:
         )
 
     return call
+
+
+def has_started() -> bool:
+    """Whether it is too late for TensorFlow's flags, as far as can be told."""
+    if not IS_TESTED_VERSION:
+        return False
+    from tensorflow.python.eager import context
+
+    return context.context()._initialized
 
 
 def session_callable(session: Any, feeds: list[str], fetches: list[str]) -> Callable[..., Any]:

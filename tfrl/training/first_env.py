@@ -172,7 +172,9 @@ class FirstEnv:
     def hand_over(self, config: Config) -> Any:
         """The maker for the run. Where the driver has a single copy, this is it: a second one may
         be impossible."""
-        if config.online and (config.workers or config.online.envs_per_sampler > 1):
+        if config.online and (
+            config.workers or config.online.vector or config.online.envs_per_sampler > 1
+        ):
             self._close()
             return self._given
         return self._maker

@@ -25,12 +25,18 @@ _CPU_FLAGS = {
 
 
 def prepare(config: Config, task: Task) -> None:
+    was_off = not compile_cache.in_use()
     compile_cache.use()
     if any(picture and picture.is_frame for picture in config.model.pictures_in(task.obs)):
         # By itself, TensorFlow uses it only with AVX-512, yet it doubles AVX2's convolutions too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     require_keras()
     _size_threads(config, task)
+    from tfrl.ops import tf_private
+
+    if was_off and os.environ.get(compile_cache.VARIABLE) and tf_private.has_started():
+        message = "%s has no effect: TensorFlow has already started."
+        logging.getLogger("tfrl").warning(message, compile_cache.VARIABLE)
 
 
 def make_actor(policy: ResolvedPolicy) -> Any:
