@@ -42,11 +42,14 @@ nav:
   - Home: index.md
   - Getting started:
       - quick-start.md
-      - Tutorial: tutorial.md
+      - I have a simulator: tutorial.md
+      - I have only logs: tutorial-logs.md
+      - I have a policy to run: tutorial-production.md
       - choosing.md
       - from-stable-baselines3.md
+      - from-d3rlpy.md
       - migrating-from-rllib.md
-  - Guides:
+  - With a simulator:
       - environments.md
       - models.md
       - training.md
@@ -54,12 +57,14 @@ nav:
       - pictures.md
       - limits-and-goals.md
       - several-agents.md
-      - offline-data.md
-      - evidence.md
       - experiments.md
       - monitoring.md
       - long-runs.md
       - scaling.md
+  - With logs:
+      - offline-data.md
+      - evidence.md
+  - With a policy:
       - serving.md
       - production.md
   - Reference:

@@ -1,8 +1,10 @@
 """tfrl against the machine's limits and itself: `python -m benchmarks.limits [NAME ...]`."""
 
 import concurrent.futures
+import cProfile
 import multiprocessing
 import os
+import pstats
 import resource
 import statistics
 import sys
@@ -13,6 +15,7 @@ import gymnasium
 import numpy as np
 
 import tfrl
+from tfrl.configs.plain import CONFIGS
 from tfrl.replay.buffer import Replay, ReplaySpec
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
@@ -143,6 +146,22 @@ def matmul():
     print(f"GTrXL update: {found} of the best matrix multiply")
 
 
+def relabelling():
+    """Timed inside one run, since two runs differ by more than this."""
+    from benchmarks import goals
+
+    for name in "bits", "fetch-reach", "maze":
+        task = goals.TASKS[name]
+        with CONFIGS[task.algo](env=task.env, seed=0).build() as algo:
+            while not algo.policies.updates:
+                algo.train()
+            with cProfile.Profile(builtins=False) as profile:
+                algo.train()
+        spent = pstats.Stats(profile).get_stats_profile()
+        own = sum(spent.func_profiles[x].cumtime for x in ("relabelled", "for_statistics"))
+        print(f"{name}: hindsight takes {own / spent.total_tt:.0%} of the time")
+
+
 def replay():
     env = gymnasium.make("CartPole-v1")
     task, costs = Task(env.observation_space, env.action_space), []
@@ -163,6 +182,9 @@ def replay():
 
 if __name__ == "__main__":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    ALL = {fn.__name__: fn for fn in (cores, growth, window, cache, sampling, matmul, replay)}
+    ALL = {
+        fn.__name__: fn
+        for fn in (cores, growth, window, cache, sampling, matmul, replay, relabelling)
+    }
     for name in sys.argv[1:] or ALL:
         alone(ALL[name]) if name == "matmul" else ALL[name]()

@@ -54,8 +54,9 @@ def with_a_little_chance(action, random, share=0.2):
     return applied, share / 4 + (1 - share) * (applied == action)
 
 
-def write_rules_log(path, months, random):
-    with path.open("w", newline="") as file:
+def write_rules_log(path, months=12, seed=None):
+    random = np.random.default_rng(seed)
+    with Path(path).open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["Site", "Month", "Day", "Stock", "Sold", "Order", "Chance", "Margin"])
         for month, site in np.ndindex(months, SITES):
@@ -63,7 +64,7 @@ def write_rules_log(path, months, random):
             for day in range(DAYS):
                 order, chance = with_a_little_chance(reorder(obs), random)
                 after, margin, *_ = depot.step(order)
-                rows.writerow([site, month, day, *obs, order, chance, round(margin, 1)])
+                rows.writerow([site, month, day, *obs, order, round(chance, 6), round(margin, 1)])
                 obs = after
 
 

@@ -202,3 +202,17 @@ def test_an_exact_resume_keeps_the_prices_and_the_costs_so_far(algo, tmp_path):
         result = resumed.train()
     assert all(result[key] == expected[key] for key in ("cost_mean/spent", "cost_price/spent"))
     assert same_weights(resumed.get_weights(), unbroken.get_weights())
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_workers_costs_are_priced_and_no_evaluation_over_the_limit_is_the_best(tmp_path):
+    prices = []
+    for name, limit in ("loose", 25), ("out-of-reach", -1):
+        config = tiny(env=OFFERS, constraints={"spent": limit}, evaluation_interval=1, **LARGE)
+        config = config.replace(num_workers=int(limit < 0))
+        result = tfrl.train(config, stop_steps=2000, run_dir=tmp_path / name)
+        assert (tmp_path / name / "best").exists() == (limit > 0)
+        prices.append(result["cost_price/spent"])
+        assert 0 <= result["evaluation/cost_mean/spent"] <= 20
+    assert prices[1] > prices[0]

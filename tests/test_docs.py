@@ -157,7 +157,7 @@ class Reader:
                     sys.argv = words
                     with flagsaver.flagsaver(), mock.patch.object(serve, "Host", self.serve):
                         main.main()
-                case ["python", script, *_] if script.startswith("examples/"):
+                case ["python", script, *_] if script.endswith(".py"):
                     sys.argv = words[1:]
                     runpy.run_path(script, run_name="__main__")
                 case _:
@@ -177,6 +177,7 @@ class Reader:
 def follow(page, directory):
     """Runs in the other process."""
     os.chdir(directory)
+    sys.path.insert(0, str(directory))  # As for a script that is run there.
     faulthandler.dump_traceback_later(300, exit=True)  # A block that hangs must not hang pytest.
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(faulthandler.cancel_dump_traceback_later)
@@ -185,7 +186,7 @@ def follow(page, directory):
             try:
                 if step.kind in ("python", "command"):
                     reader.follow(step)
-                elif step.kind.endswith(".py"):
+                elif step.kind.endswith(".py") and f"python {step.kind}" not in page.read_text():
                     registry.import_module(step.kind.removesuffix(".py"))
             except Exception as error:
                 raise AssertionError(f"{step.where}: {error!r}, in\n{step.text}") from error

@@ -66,11 +66,11 @@ def random_play(rows, steps):
 @pytest.mark.parametrize("name", pool.IDS)
 def test_random_play_looks_like_gymnasiums(name):
     try:
-        envs = [gym.make(name, max_episode_steps=100) for _ in range(16)]
+        envs = [gym.make(name, max_episode_steps=40) for _ in range(16)]
     except gym.error.DependencyNotInstalled as error:
         pytest.skip(str(error))
     theirs = random_play(LoopBatch(envs, Task.of(envs[0]), 0, ()), 400)
-    own = random_play(batch(name, max_episode_steps=100), 400)
+    own = random_play(batch(name, max_episode_steps=40), 400)
     assert (abs(own - theirs) <= 0.3 * (np.ptp(own, 0) + np.ptp(theirs, 0)) + 1e-3).all()
 
 

@@ -150,3 +150,9 @@ def test_relabelling_cannot_move_the_real_goal():
 def test_a_run_from_before_hindsight_goes_on_without_it():
     assert migrations.config({"algo": "sac", "metrics_window": 100})["hindsight"] is False
     assert "hindsight" not in migrations.config({"algo": "sac"})
+
+
+def test_a_vector_of_goal_environments_is_told_that_hindsight_is_off(caplog):
+    vector = tiny("dqn", env=lambda _: gymnasium.make_vec("benchmarks.limit_tasks:Bits-v0", 4))
+    with vector.build() as algo:
+        assert not algo.config.hindsight and "hindsight replay is off" in caplog.text

@@ -1,4 +1,4 @@
-"""The tutorial at its real size, in a shell. test_docs.py runs most of it for one iteration."""
+"""The tutorials at their real size, in a shell. test_docs.py runs them for one iteration."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ import pytest
 from tools import notebook
 
 ROOT = notebook.PAGE.parent.parent
+WAIT = "curl -s -o /dev/null --retry 60 --retry-delay 1 --retry-connrefused"
 
 
 def test_the_notebook_is_current():
@@ -45,7 +46,7 @@ def bash(script, directory):
         options = {"stdout": output, "stderr": output, "start_new_session": True}
         shell = subprocess.Popen(["bash", "-ec", script], cwd=directory, env=env, **options)
     try:
-        assert shell.wait(300) == 0, log.read_text()
+        assert shell.wait(900) == 0, log.read_text()
     except BaseException:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
@@ -53,22 +54,45 @@ def bash(script, directory):
     return log.read_text()
 
 
+def follow(page, directory):
+    """Writes the page's files, and runs its commands in one shell, on free ports."""
+    (directory / "bin").mkdir(exist_ok=True)
+    for name, module in ("tfrl", "-m tfrl"), ("python", ""):
+        program = directory / "bin" / name
+        program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {module} "$@"\n')
+        program.chmod(0o755)
+    text, script, rest, grpc = page.read_text(), [], free_port(), free_port()
+    for body, name in re.findall(r"^```\w+\n(# (\w+\.\w+)\n.*?)^```$", text, flags=re.M | re.S):
+        (directory / name).write_text(body)
+    for source in (x for kind, x in notebook.cells(text) if x.startswith("%%bash")):
+        body = source.replace("tfrl serve", f"tfrl serve --port={grpc} --rest_api_port={rest}")
+        script.append(body.split("\n", 1)[1])
+        if body.endswith("&"):  # A reader waits for the server, and stops it at the end.
+            script.append(f"trap 'kill $!' EXIT; {WAIT} localhost:{rest}")
+    joined = "\n".join(script).replace(":8501/", f":{rest}/").replace(":8500/", f":{grpc}/")
+    return bash(joined, directory)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_tutorials_on_logs_and_production_do_what_they_say(tmp_path):
+    shutil.copy(ROOT / "examples/depot.py", tmp_path)
+    output = follow(ROOT / "docs/tutorial-logs.md", tmp_path)
+    assert "better than the one that made the log" in output, output
+    assert "The policy is better: its lead" in output, output
+    output = follow(ROOT / "docs/tutorial-production.md", tmp_path)
+    assert "No input differs" in output and re.search("- Sold: .* another unit", output), output
+    assert "serving/depot/2  withdrawn" in output
+    assert (tmp_path / "evidence.png").exists() and (tmp_path / "drift.png").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
 def test_the_tutorial_does_what_it_says(tmp_path):
-    (tfrl := tmp_path / "bin/tfrl").parent.mkdir()
-    tfrl.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m tfrl "$@"\n')
-    tfrl.chmod(0o755)
-    port, output = free_port(), ""
-    for source in (x for kind, x in notebook.cells(notebook.PAGE.read_text()) if kind == "code"):
-        magic, body = source.split("\n", 1)
-        if magic == "%%bash":
-            body = body.replace("tfrl serve", f"tfrl serve --port=0 --rest_api_port={port}")
-            output += bash(body.replace(":8501/", f":{port}/"), tmp_path)
-        else:
-            (tmp_path / magic.removeprefix("%%writefile ")).write_text(body)
-
+    output = follow(notebook.PAGE, tmp_path)
     returns = {
         path.parent.name: json.loads(path.read_text().splitlines()[-1])["episode_reward_mean"]
         for path in tmp_path.glob("runs/**/metrics.jsonl")

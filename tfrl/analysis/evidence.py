@@ -61,7 +61,7 @@ def draw(result: Mapping[str, Any], out: Path) -> None:
     rows = {"This policy": result}
     if len(result["estimators"]) > 1:
         for name, each in result["estimators"].items():
-            rows[f"{_NAMES[name]}\n{each['effective_episodes']:,.0f} effective episodes"] = each
+            rows[f"{_NAMES[name]}\neffective episodes: {each['effective_episodes']:,.0f}"] = each
     with figures.drawing(out, 7, 1.7 + 0.5 * len(rows)) as figure:
         axes = figure.add_subplot(xlabel="Mean return of an episode, with its 95% interval")
         for place, each in enumerate(rows.values()):

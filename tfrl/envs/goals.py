@@ -31,8 +31,11 @@ def _method(env: Any, name: str) -> Any:
 
 def has_goals(env: Any, space: gymnasium.Space) -> bool:
     """`space` is the part of its observation that is read."""
-    keys = set(space) if isinstance(space, gymnasium.spaces.Dict) else set()
-    return keys >= {ACHIEVED, DESIRED} and _method(env, "compute_reward") is not None
+    return has_keys(space) and _method(env, "compute_reward") is not None
+
+
+def has_keys(space: gymnasium.Space) -> bool:
+    return isinstance(space, gymnasium.spaces.Dict) and set(space) >= {ACHIEVED, DESIRED}
 
 
 def require_fit(env: Any) -> None:

@@ -83,7 +83,8 @@ class FirstEnv:
                 goals.require_fit(self._env)
                 _log.info("The environment has goals, so replay relabels them in hindsight.")
                 return True
-            if is_asked:
+            is_vector = isinstance(self._env, FirstOfVector)
+            if is_asked or (is_vector and goals.has_keys(self.task.full.obs.space)):
                 raise ConfigError(
                     f"it needs one agent, `{goals.ACHIEVED}` and `{goals.DESIRED}` in the "
                     "observation, and an environment with `compute_reward` that is no vector"
