@@ -18,7 +18,8 @@ _GRADIENTS, _REPLAYS = ("pg", "a2c", "a3c", "ppo", "impala"), ("dqn", "apex", "s
 
 def _groups() -> dict[str, list[Row]]:
     """Each setting is in the first group that fits the algorithms or models that have it."""
-    online, models = (*_GRADIENTS, *_REPLAYS), {**MODELS, "custom": CustomConfig}
+    online = (*_GRADIENTS, *_REPLAYS)
+    models: dict[str, type[Settings]] = {**MODELS, "custom": CustomConfig}
     groups: dict[str, list[Row]] = {}
     families: list[tuple[str, Mapping[str, type[Settings]]]] = [("", CONFIGS), ("model.", models)]
     for prefix, classes in families:

@@ -23,6 +23,7 @@ class Compiled:
     def __init__(self, fn: Callable[..., Any], *, compile: bool = True, xla: bool = True) -> None:
         self._fn, self._compile, self._xla = fn, compile, xla
         self._concrete: Any = None
+        self._call: Callable[[list[Any]], Any]
         self._shapes: list[Any] | None = None  # Of the first call that succeeded.
 
     def __call__(self, *args: Any) -> Any:

@@ -125,6 +125,7 @@ class Worker:
             player.weights.write(weights.vectors[name])
             player.version = weights.versions[name]
         if self._past:
+            assert weights.opponent is not None
             self._past.write(weights.opponent)
             self.sampler.match = weights.match
 
