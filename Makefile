@@ -43,6 +43,7 @@ PEER_rllib27 = 'ray[rllib]==2.7.1' 'tensorflow-cpu==2.14.*' 'tensorflow-probabil
 
 # RLlib 2.7.1 needs Python 3.11 or older.
 bench: .venv-dev/.installed $(PEERS)
+	.venv-dev/bin/pip install --quiet 'gymnasium[mujoco]'
 	$(SANDBOX) .venv-dev/bin/python -m benchmarks.race --plot=docs/images/race.png
 	$(SANDBOX) .venv-dev/bin/python -m benchmarks.limits
 

@@ -73,8 +73,9 @@ def test_only_the_pools_hosts_call_ray():
 
 
 @pytest.mark.slow
-def test_nothing_is_mocked_and_keras_is_used_by_its_public_names():
-    assert users("unittest") | users("keras.src") | users("tensorflow.python") == set()
+def test_nothing_is_mocked_and_private_modules_are_imported_in_one_file():
+    assert users("unittest") | users("keras.src") == set()
+    assert users("tensorflow.python") == {"ops/tf_private.py"}
 
 
 def test_importing_loads_no_tensorflow_and_defines_no_flags(tmp_path):

@@ -282,6 +282,9 @@ def test_bytes_of_another_encoding_are_refused_only_where_they_matter(path):
     assert Episodes.load(path).rewards.tolist() == [1, 1]
     with pytest.raises(DataError, match=r"line 3: notes .* Save the file as UTF-8"):
         Episodes.load(path, columns={"obs": "notes"})
+    path.write_bytes("obs,action,reward\n1,0,1\nGr\xf6\xdfe\n".encode("cp1252"))
+    with pytest.raises(DataError, match="line 3 has 1 cells"):
+        Episodes.load(path)
 
 
 def test_a_cell_may_be_longer_than_a_block_and_span_lines(path, monkeypatch):

@@ -279,7 +279,7 @@ def in_order(leaf: Any, categories: dict[str, list[str]], place: Where) -> Any:
     codes, spellings = {name: code for code, name in enumerate(names)}, dict[str, str]()
     for index, name in enumerate(leaf.names):
         other = spellings.setdefault(spelling(name), name)
-        if re.search("[\udc80-\udcff]", name):
+        if re.search(r"[\udc80-\udcff]|\\udc[89a-f]", name):
             problem = "which is not UTF-8. Save the file as UTF-8."
         elif name not in codes:
             problem = f"which is not among its categories. {suggest(name, names)}"

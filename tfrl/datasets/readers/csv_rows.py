@@ -100,7 +100,8 @@ def _parse(
 ) -> tuple[Any, Any, int]:
     """The `wanted` columns, the line of each row, and the number of the next line."""
     odd: list[Any] = []
-    data, keys = text.encode(errors="surrogateescape"), [str(i) for i in range(width)]
+    # Arrow cannot hand over a row that is not UTF-8, so other encodings' bytes are spelt out.
+    data, keys = text.encode(errors="backslashreplace"), [str(i) for i in range(width)]
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=keys),
