@@ -17,21 +17,14 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _TRIED = 8  # Steps.
 
 
-def _method(env: Any, name: str) -> Any:
-    """The outermost layer's that has it. It runs on a shallow copy: some draw a new goal."""
-    if (owner := next((x for x in layers(env) if name in dir(x)), None)) is None:
-        return None
-
-    def call(*arguments: Any) -> Any:
-        vars(twin := object.__new__(type(owner))).update(vars(owner))
-        return getattr(twin, name)(*arguments)
-
-    return call
+def _owner(env: Any, method: str) -> Any:
+    """The outermost layer that has it, if any."""
+    return next((layer for layer in layers(env) if method in dir(layer)), None)
 
 
 def has_goals(env: Any, space: gymnasium.Space) -> bool:
     """`space` is the part of its observation that is read."""
-    return has_keys(space) and _method(env, "compute_reward") is not None
+    return has_keys(space) and _owner(env, "compute_reward") is not None
 
 
 def has_keys(space: gymnasium.Space) -> bool:
@@ -68,12 +61,12 @@ class Goals:
         some = np.array([space.sample() for _ in range(_TRIED)])
         # Goals that are reached and others that are not, so that the rows' results differ.
         pairs = np.concatenate([some, some]), np.concatenate([some, some[::-1]])
-        self.rewards = _on_rows(_method(env, "compute_reward"), pairs)
-        self.has_ends = (ends := _method(env, "compute_terminated")) is not None
-        self._ends = _on_rows(ends or (lambda *_: False), pairs)
+        self.rewards = _on_rows(env, "compute_reward", pairs)
+        self.has_ends = _owner(env, "compute_terminated") is not None
+        self._ends = _on_rows(env, "compute_terminated", pairs) if self.has_ends else None
 
     def ends(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        return self._ends(achieved, desired) != 0
+        return self._ends(achieved, desired) != 0 if self._ends else np.zeros(len(achieved), bool)
 
     def is_reached(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         return self.rewards(achieved, desired) >= self.rewards(achieved, achieved)
@@ -90,17 +83,24 @@ def _played(env: Any) -> tuple[np.ndarray, ...]:
     return tuple(map(np.array, zip(*rows, strict=True)))
 
 
-def _on_rows(method: Any, pairs: tuple[np.ndarray, np.ndarray]) -> Callable[..., np.ndarray]:
+def _on_rows(env: Any, name: str, pairs: tuple[np.ndarray, ...]) -> Callable[..., np.ndarray]:
     """One call for all rows if that gives on `pairs` what a call for each does."""
+    owner = _owner(env, name)
+
+    def detached() -> Any:
+        """The method of a shallow copy, since some draw a new goal."""
+        vars(twin := object.__new__(type(owner))).update(vars(owner))
+        return getattr(twin, name)
 
     def each(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        method = detached()
         results = [method(a, b, {}) for a, b in zip(achieved, desired, strict=True)]
         return np.array(results, np.float32).reshape(len(achieved))
 
     def together(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         if not len(achieved):
             return np.zeros(0, np.float32)
-        results = method(achieved, desired, np.array([{}] * len(achieved)))
+        results = detached()(achieved, desired, np.array([{}] * len(achieved)))
         return np.array(results, np.float32).reshape(len(achieved))
 
     expected = each(*pairs)
