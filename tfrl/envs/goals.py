@@ -44,7 +44,8 @@ def require_fit(env: Any) -> None:
     try:
         goals = Goals(env)
         computed = goals.rewards(achieved, desired)
-        goals.ends(achieved, desired)
+        if goals.has_ends:
+            goals.ends(achieved, desired)
     except Exception as error:
         message = f"with an empty `info`, its functions of goals raise {error!r}"
         raise ConfigError(message) from None
@@ -63,10 +64,12 @@ class Goals:
         pairs = np.concatenate([some, some]), np.concatenate([some, some[::-1]])
         self.rewards = _on_rows(env, "compute_reward", pairs)
         self.has_ends = _owner(env, "compute_terminated") is not None
-        self._ends = _on_rows(env, "compute_terminated", pairs) if self.has_ends else None
+        if self.has_ends:
+            self._ends = _on_rows(env, "compute_terminated", pairs)
 
     def ends(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        return self._ends(achieved, desired) != 0 if self._ends else np.zeros(len(achieved), bool)
+        """Only if it `has_ends`."""
+        return self._ends(achieved, desired) != 0
 
     def is_reached(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         return self.rewards(achieved, desired) >= self.rewards(achieved, achieved)
