@@ -109,6 +109,7 @@ CONFIGS["graph"] = CONFIGS["ppo"].replace(
     rollout_fragment_length=32,
     num_epochs=4,
 )
+CONFIGS["ppo-async"] = CONFIGS["ppo"].replace(sample_async=True)
 CONFIGS["hopper"] = tfrl.PPOConfig(env="Hopper-v5")
 CONFIGS["hopper-pool"] = CONFIGS["hopper"].replace(vector="envpool")
 

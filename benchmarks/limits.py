@@ -74,24 +74,6 @@ def cores():
         print(f"| `{model}` | {rate:,.0f} | {rate / baseline:.2f} | {first:.1f} | {peak:,.0f} |")
 
 
-def growth():
-    base = tfrl.PPOConfig(env=STATELESS, model="gtrxl", seed=0, minibatch_size=256)
-    for envs, rows in [(64, 1024), (64, 10_240), (640, 10_240)]:
-        _, rate, peak = alone(train, base.replace(num_envs_per_worker=envs, train_batch_size=rows))
-        print(f"{envs} environments, batch {rows}: {1e3 * rows / rate:.0f} ms, {peak:.0f} MB")
-
-
-def window():
-    """Memory is counted above that of a window of 1, which is nearly all TensorFlow's."""
-    sizes = {"rollout_fragment_length": 64, "train_batch_size": 4096}
-    for memory in (1, 64, 640):
-        config = tfrl.PPOConfig(env=STATELESS, model=tfrl.GTrXLConfig(memory=memory), **sizes)
-        _, rate, peak = alone(train, config)
-        if memory == 1:
-            least = peak
-        print(f"A window of {memory}: {1e6 / rate:.0f} microseconds a step, {peak - least:+.0f} MB")
-
-
 def cache():
     for seed in range(3):
         with tempfile.TemporaryDirectory() as os.environ["TFRL_COMPILE_CACHE"]:
@@ -101,49 +83,55 @@ def cache():
     del os.environ["TFRL_COMPILE_CACHE"]
 
 
-def sampling():
-    for model in ("mlp", "gru", "gtrxl"):
-        print(f"Sampling with {model}: {alone(sampled, model)} of the environments' own speed")
-
-
-def sampled(model):
-    envs = [gymnasium.make(STATELESS, disable_env_checker=True) for _ in range(256)]
-    random = np.random.default_rng(0)
-    for env in envs:
-        env.reset(seed=0)
-
-    def bare():
-        for actions in random.integers(2, size=(16, 256)).tolist():
-            for env, action in zip(envs, actions, strict=True):
-                if any(env.step(action)[2:4]):
-                    env.reset()
-
-    def sample():
-        return algo.workers.gather(256)[0].steps
-
-    with tfrl.PPOConfig(env=STATELESS, model=model, num_envs_per_worker=256).build() as algo:
-        return share(lambda: per_second(sample), lambda: per_second(bare, 16 * 256))
-
-
-def matmul():
-    """Counts only the products with weights: six operations for each weight and row it meets."""
+def best_multiply():
+    """A function that measures the operations a second of the fastest large matrix product."""
     import tensorflow as tf
 
-    layers, width, memory, length, columns = 4, 256, 16, 64, 32
-    model = tfrl.GTrXLConfig(num_layers=layers, width=width, memory=memory, num_heads=4)
-    sizes = {"rollout_fragment_length": length, "train_batch_size": length * columns}
-    # A layer has 16 square matrices a step, and 2 a key. A2C runs forward once more, for values.
-    operations = 8 * layers * width**2 * columns * (16 * length + 2 * (length + memory))
-    with tfrl.A2CConfig(env=STATELESS, model=model, **sizes).build() as algo:
-        fragment = Fragment.zeros(algo.network.task, length + 1, columns, algo.network.state_size)
-        a, multiply = tf.ones([2048, 2048]), tf.function(tf.matmul, jit_compile=True)
-        ways = (lambda: tf.matmul(a, a), lambda: multiply(a, a), lambda: a.numpy() @ a.numpy())
-        best = min(ways, key=lambda way: seconds_each(way, 0.3))
-        found = share(
-            lambda: per_second(lambda: algo.learner.update(fragment, 0), operations),
-            lambda: per_second(best, 2 * 2048**3),
-        )
-    print(f"GTrXL update: {found} of the best matrix multiply")
+    a, multiply = tf.ones([2048, 2048]), tf.function(tf.matmul, jit_compile=True)
+    ways = (lambda: tf.matmul(a, a), lambda: multiply(a, a), lambda: a.numpy() @ a.numpy())
+    best = min(ways, key=lambda way: seconds_each(way, 0.3))
+    return lambda: per_second(best, 2 * 2048**3)
+
+
+def shares():
+    print("| Race | Environments | Acting | Learning | The update, of the best matrix product |")
+    for name in "sac", "ppo", "graph", "hopper", "hopper-pool", "pong":
+        print(f"| `{name}` | {' | '.join(alone(shares_of, name))} |")
+
+
+def shares_of(name):
+    """Where a race's time goes, and how near its update is to the machine's arithmetic."""
+    from benchmarks.entrants import CONFIGS
+
+    os.environ["METER_LOG"], results = os.devnull, []
+    with CONFIGS[name].replace(seed=0).build() as algo:
+        while algo.train()["timesteps_total"] < 2048:
+            pass
+
+        def update():
+            before = algo.stats.timesteps
+            results.append(algo.train())
+            return (algo.stats.timesteps - before) * operations(algo) / results[-1]["time_learn_s"]
+
+        found = share(update, best_multiply(), pairs=5 if name in ("sac", "pong") else 15)
+    keys = "env", "act", "learn", "this_iter"
+    *parts, whole = (sum(result[f"time_{key}_s"] for result in results) for key in keys)
+    return [*(f"{part / whole:.0%}" for part in parts), found]
+
+
+def operations(algo):
+    """Of the products with weights, for each time step. A pass forward takes two for each weight
+    and place, and one backward two for the inputs' gradient and two for the weights'."""
+    places = {32: 20 * 20, 64: 9 * 9}  # Of the Nature network's strided layers, by their filters.
+    sizes = {"actor": 0, "critic": 0}
+    for key, weight in algo.get_weights().items():
+        if "kernel" in key:
+            is_plain, is_last = weight.ndim < 4, weight.shape[0] == 3
+            each = 1 if is_plain else 7 * 7 if is_last else places[weight.shape[-1]]
+            sizes["critic" if key.startswith("critic/") else "actor"] += each * weight.size
+    if algo.config.algo == "sac":  # The critics also give a target, and the policy its gradient.
+        return algo.config.training_intensity * (8 * sizes["actor"] + 12 * sizes["critic"])
+    return 6 * algo.config.num_epochs * sum(sizes.values())
 
 
 def relabelling():
@@ -182,9 +170,6 @@ def replay():
 
 if __name__ == "__main__":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    ALL = {
-        fn.__name__: fn
-        for fn in (cores, growth, window, cache, sampling, matmul, replay, relabelling)
-    }
+    ALL = {fn.__name__: fn for fn in (cores, cache, shares, replay, relabelling)}
     for name in sys.argv[1:] or ALL:
-        alone(ALL[name]) if name == "matmul" else ALL[name]()
+        ALL[name]()

@@ -1,8 +1,8 @@
 """Tasks that need a long memory: `python -m benchmarks.memory [TASK ...]`.
 
 Each is `tfrl train --algo=ppo --model=lru --env=...` with nothing else set; `TASK-mlp` is its
-control, and `TASK-to-published` ends once it has the published score. Runs are kept in `--dir`,
-so the same command goes on where it was stopped. It needs `pip install popgym mazelib`.
+control. Runs are kept in `--dir`, so the same command goes on where it was stopped. It needs
+`pip install popgym mazelib`.
 """
 
 import statistics
@@ -33,6 +33,7 @@ OTHERS = (
     "LabyrinthExplore",
 )
 MARGIN = 0.02
+ENOUGH = 0.99  # The return at which a run ends.
 
 
 class Task(NamedTuple):
@@ -42,7 +43,6 @@ class Task(NamedTuple):
     model: str = "lru"
     env_config: dict = {}  # noqa: RUF012
     has_peer: bool = False
-    enough: float = 0.99  # The return at which the run ends.
 
 
 TASKS = {
@@ -53,11 +53,6 @@ TASKS = {
 POPGYM = list(TASKS)
 TASKS |= {f"{name}-mlp": task._replace(model="mlp", steps=300_000) for name, task in TASKS.items()}
 TASKS |= {
-    f"{name}-to-published": task._replace(enough=min(task.target, task.enough))
-    for name in POPGYM
-    if (task := TASKS[name]).target is not None
-}
-TASKS |= {
     f"TMaze{length}": Task("tfrl/TMaze-v0", 4 * 10**6, None, "lru", {"length": length})
     for length in (250, 1000)
 }
@@ -65,13 +60,13 @@ TASKS |= {
 
 def train(task, seed, run):
     config = tfrl.PPOConfig(env=task.env, env_config=task.env_config, model=task.model, seed=seed)
-    solved = {"stop_return": task.enough}
+    solved = {"stop_return": ENOUGH}
     if task.env_config:  # One slip in a corridor fails a sampled episode, so judge greedy ones.
         config = config.replace(evaluation_interval=25, evaluation_episodes=16)
-        solved = {"stop_at": {"evaluation/episode_reward_mean": 0.99}}
+        solved = {"stop_at": {"evaluation/episode_reward_mean": ENOUGH}}
     result = suite.timed_run(config, run, stop_steps=task.steps, **solved)
     # Whether it is solved is decided on other episodes than are reported.
-    while (steps := result["curve"][-1][0]) < task.steps and score(run, 0) < task.enough - 0.01:
+    while (steps := result["curve"][-1][0]) < task.steps and score(run, 0) < ENOUGH - 0.01:
         result = suite.timed_run(config, run, stop_steps=min(2 * steps, task.steps))
     acts = tfrl.load_policy(run).description.acts
     return result | {"final": score(run, suite.EVALUATION_SEED), "acts": acts}

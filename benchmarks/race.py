@@ -70,6 +70,7 @@ RACES = {  # The first entrant of each is the baseline.
     "ppo": [
         Entrant("SBX, PPO", "jax", "peers.sbx_train ppo", 8192),
         Entrant("tfrl", None, "entrants ppo", 8192),
+        Entrant("tfrl, with `sample_async`", None, "entrants ppo-async", 8192),
     ],
     "graph": [
         Entrant("Rejax, PPO", "jax", "peers.rejax_train", 8192),

@@ -149,8 +149,8 @@ def results(directory, who, name):
 
 
 def table(directory):
-    print("| Task | Steps | Target | Mean | Each seed | Last over best | Stable-Baselines3 |")
-    print("| --- " * 7 + "|")
+    print("| Task | Steps | Target | Mean | Each seed | Stable-Baselines3 |")
+    print("| --- " * 6 + "|")
     for name, task in TASKS.items():
         if runs := results(directory, "tfrl", name):
             finals = [run["final"] for run in runs]
@@ -160,16 +160,9 @@ def table(directory):
                 "" if task.target is None else shown(task.target),
                 shown(statistics.fmean(finals)),
                 ", ".join(map(shown, finals)),
-                ", ".join(f"{kept(run):.0%}" for run in runs),
                 ", ".join(shown(run["final"]) for run in results(directory, "peer", name)),
             ]
             print(f"| {' | '.join(cells)} |")
-
-
-def kept(run):
-    """The last mean of 100 training episodes, as a share of the run's best such mean."""
-    means = [mean for *_, mean in run["curve"]]
-    return 1 - (max(means) - means[-1]) / abs(max(means))
 
 
 def shown(number):

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from tfrl import returns, testing
     from tfrl.envs.graph import GraphEnv
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "A2CConfig",
     "A3CConfig",

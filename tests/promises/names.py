@@ -23,7 +23,7 @@ MEMBERS = {
     "tfrl:Episodes": "from_arrays load save",
     "tfrl:EnvContext": "__init__",
     "tfrl:GraphEnv": "initial observe transition",
-    "tfrl:Policy": "act seed",
+    "tfrl:Policy": "act act_batch as_keras close finish seed",
     "tfrl:PPOConfig": "build replace",
     "tfrl:returns": "gae vtrace",
     "tfrl:testing": "check_core",

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import keras
 import numpy as np
 
 import tfrl
@@ -27,11 +28,15 @@ STEPS, SECOND_EPISODE = 16, 11  # The first episode outlasts every window here.
 LAYERS = {"hidden": [4], "use_prev_reward": True}
 OFFLINE = {"data": stored.DATA, "seed": 0, "xla": False, "updates_per_iteration": 2}
 OFFLINE |= {"train_batch_size": 8, "holdout": 0}
+COLUMNS = {"obs": ["Stock", "Sky"], "action": "Order", "reward": "Margin", "episode": "Site"}
 CRITIC = {"critic_width": 4}
 SHAKES = {
     "sac-gru": 0.1,
     "ppo-lru-grid": 0.02,
     "ppo-encoder": 0.2,
+    "ppo-keras": 0.2,
+    "ppo-limits": 0.2,
+    "sac-hindsight": 0.1,
 }  # More would saturate their actions.
 EXPERIMENT = (
     "--env=CartPole-v1 --algo=a2c --set=compile=false --set=model.hidden=[4] "
@@ -45,7 +50,18 @@ def configs():
     dnc = tfrl.DNCConfig(units=4, num_cells=3, cell_size=2, num_read_heads=1, **LAYERS)
     encoder = tfrl.MLPConfig(hidden=[4], encoder=f"{PICTURES}:Corners")
     replay = {"exact_resume": True, "replay_capacity": 80, "timesteps_per_iteration": 40}
+    keras.utils.set_random_seed(0)
+    own = tfrl.MLPConfig(encoder=keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)]))
     return {
+        "ppo-keras": tiny("ppo", own.replace(hidden=[4]), env="Pendulum-v1", **CRITIC),
+        "ppo-limits": tiny(env="tests.promises.stored:Costly", constraints={"wear": 1}, **CRITIC),
+        "sac-hindsight": tiny("sac", env="tests.promises.stored:Goal", replay_capacity=200),
+        "iql-columns": tfrl.IQLConfig(
+            model=tfrl.GRUConfig(units=4, head_hidden=[4], **LAYERS),
+            critic_hidden=[4],
+            rollout_fragment_length=4,
+            **OFFLINE | {"data": "log.csv", "columns": COLUMNS},
+        ),
         "ppo-gtrxl": tiny("ppo", gtrxl, env=MIXED, **CRITIC),
         "a2c-dnc": tiny("a2c", dnc, env=MIXED, **CRITIC),
         "dqn-mlp": tiny("dqn", tfrl.MLPConfig(hidden=[8], head_hidden=[8]), env=RECALL, **replay),
@@ -76,6 +92,10 @@ def record(scratch):
 
     episodes = log_of(env, legal, 4).in_spaces(env.observation_space, env.action_space)
     episodes.save(stored.DATA)
+    rows = (
+        f"{i // 8},{i % 5 - 2.5},{('rain', 'sun')[i % 2]},{i % 7 / 2},{i % 3}" for i in range(32)
+    )
+    Path("log.csv").write_text("\n".join(["Site,Stock,Sky,Order,Margin", *rows, ""]))
     policies = {}
     for name, config in configs().items():
         with config.build() as algo:
@@ -113,6 +133,8 @@ def record(scratch):
         tfrl.export("run", f"exports/{format}", format)
         policies[f"exports/{format}"] = policies["run"]
 
+    record_decisions(env)
+
     settings = {"env": "Pendulum-v1", "model": {"fcnet_hiddens": [4]}, "num_workers": 0, "seed": 0}
     algo = rllib.PGConfig.from_dict(settings).build()
     algo.save(scratch / "rllib")
@@ -123,6 +145,19 @@ def record(scratch):
     Path(stored.ACTIONS).write_text("{\n" + ",\n".join(lines) + "\n}\n")
     Path(stored.DATA).with_suffix(".json").write_text(json.dumps(stored.columns(episodes)) + "\n")
     Path(stored.NAMES).write_text("\n".join(names.current()) + "\n")
+
+
+def record_decisions(env):
+    with tfrl.load_policy("exports/saved_model", log=stored.DECISIONS) as policy:
+        policy.seed(0)
+        for seed in range(3):
+            (obs, _), state, reward, ends = env.reset(seed=seed), None, None, ()
+            while not any(ends):
+                action, state = policy.act(obs, state, reward=reward, explore=True)
+                obs, reward, *ends, _ = env.step(action)
+            policy.finish(obs, state, reward, ends[0])
+    columns = stored.columns(tfrl.Episodes.load(stored.DECISIONS))
+    Path(f"{stored.DECISIONS}.json").write_text(json.dumps(columns) + "\n")
 
 
 def steps_of(policy):

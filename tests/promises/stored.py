@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent / "releases"
 RELEASES = sorted(
     ROOT.glob("*.*.*"), key=lambda path: [int(n) for n in path.name.split(".") if n.isdecimal()]
 )
-ACTIONS, NAMES, DATA = "actions.json", "names.txt", "episodes.npz"
+ACTIONS, NAMES, DATA, DECISIONS = "actions.json", "names.txt", "episodes.npz", "decisions"
 
 
 class Mixed(Toy):
@@ -44,6 +44,29 @@ class Grid(Toy):
         super().__init__(
             {"obs": spaces.Box(0, 255, (5, 5, 1), np.uint8), "action": spaces.Box(-1, 1)}
         )
+
+
+class Costly(Toy):
+    def __init__(self, config=None):
+        super().__init__({"action": spaces.Box(-1, 1)})
+
+    def step(self, action):
+        *rest, _ = super().step(action)
+        return *rest, {"wear": abs(float(action[0]))}
+
+
+class Goal(Toy):
+    def __init__(self, config=None):
+        keys = "observation", "achieved_goal", "desired_goal"
+        obs = spaces.Dict({key: spaces.Box(-1, 1) for key in keys})
+        super().__init__({"obs": obs, "action": spaces.Box(-1, 1)})
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {}), *rest
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
 
 
 class Pair(Signal):
@@ -73,7 +96,8 @@ def as_lists(space, value):
 
 
 def replay(policy, steps):
-    """The greedy action at each step, as a list of its fields."""
+    """The action at each step, as a list of its fields."""
+    policy.seed(0)  # For one that samples by default.
     layout, state, actions = Layout(policy.observation_space, "obs"), None, []
     for step in steps:
         state = None if step["is_first"] else state

@@ -23,6 +23,7 @@ from tfrl.storage import checkpoint, migrations
 NEWEST = RELEASES[-1]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 since_0_2 = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+since_0_3 = pytest.mark.parametrize("release", RELEASES[2:], ids=lambda release: release.name)
 
 
 # Each has its upgrade step in the changelog.
@@ -180,6 +181,29 @@ def test_a_stored_config_keeps_every_value(release):
 def test_a_stored_data_set_reads_back_exactly(release):
     expected = json.loads((release / stored.DATA).with_suffix(".json").read_text())
     assert stored.columns(tfrl.Episodes.load(release / stored.DATA)) == expected
+
+
+@since_0_3
+def test_a_stored_decision_log_reads_back_exactly(release):
+    expected = json.loads((release / f"{stored.DECISIONS}.json").read_text())
+    assert stored.columns(tfrl.Episodes.load(release / stored.DECISIONS)) == expected
+
+
+@pytest.mark.slow
+@since_0_3
+def test_a_stored_export_starts_a_new_run(release, tmp_path):
+    config = tfrl.PPOConfig(env="tests.promises.stored:Mixed", critic_width=4, lr=0, xla=False)
+    tfrl.train(config, run_dir=tmp_path, init_from=release / "exports/saved_model", stop_steps=1)
+    assert_acts_as_recorded(tfrl.load_policy(tmp_path), recorded(release)["run"])
+
+
+@pytest.mark.slow
+@since_0_3
+def test_a_stored_limit_keeps_its_price(release):
+    path = release / "checkpoints/ppo-limits"
+    with tfrl.restore(path) as algo:
+        prices = algo.loop.state()["prices"]
+    assert prices["wear"]["unit"] > 0 and prices == checkpoint.read(path).state["plan"]["prices"]
 
 
 def from_the_future(file):

@@ -28,7 +28,8 @@ def choose(
     """`most_envs` is 1 if no second copy of the environment can be made, and otherwise None."""
     chosen: dict[str, Any] = {}
     if isinstance(config, PolicyGradientSettings):
-        chosen = _unset(config, _networks(config, task) | _objective(config, task))
+        chosen = _unset(config, _networks(config, task))
+        chosen |= _unset(config, _objective(config, task, applied(config, chosen).has_critic))
     memory = config.model.memory_settings
     reach = _unset(config, _reach(config, memory, task, episode_lengths)) if memory else {}
     if isinstance(config, ReplaySettings):
@@ -58,7 +59,8 @@ def for_goals(config: OnlineConfig) -> dict[str, Any]:
 def for_iql(config: IQLSettings, task: Task, lengths: list[int]) -> dict[str, Any]:
     values = _twin_layers(config, task) | behind_pictures(config, task)
     if memory := config.model.memory_settings:
-        values |= _reach(config, memory, task, lambda: lengths) | {"train_batch_size": 1024}
+        values |= _reach(config, memory, task, lambda: lengths)
+        values |= {"train_batch_size": 1024, "updates_per_iteration": 200}
     return _unset(config, values)
 
 
@@ -177,7 +179,7 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     return values | {"separate_critic": False}
 
 
-def _objective(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
+def _objective(config: PolicyGradientSettings, task: Task, has_critic: bool) -> dict[str, Any]:
     values: dict[str, Any] = {"entropy_coeff": _fading(0.01, 1_000_000)}
     values["barrier_coeff"] = _fading(0.003, 1_000_000)  # It sets how often a trained policy slips.
     if config.model.has_memory:
@@ -187,6 +189,8 @@ def _objective(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     is_fixed = is_fixed or any(config.model.pictures_in(task.obs))
     if config.adaptive_horizon or (config.normalize_rewards and not is_fixed):
         values |= {"adaptive_horizon": True, "gamma": 0.9999}
+        if not has_critic:  # Or the noise of long returns drowns the policy's own gradient.
+            values["vf_loss_coeff"] = 0.25
     return values
 
 

@@ -1,0 +1,85 @@
+format_version: 2
+algo: ppo
+env: tests.promises.stored:Mixed
+env_config: {}
+wrappers: []
+ignore_keys: []
+imports: []
+model:
+  name: gru
+  hidden: [4]
+  head_hidden: [64, 64]
+  activation: tanh
+  image_encoder: auto
+  channels_first: null
+  encoder: null
+  encoder_kwargs: {}
+  use_prev_action: true
+  use_prev_reward: true
+  use_episode_step: false
+  shortcut: true
+  units: 4
+learner: null
+seed: 0
+gamma: 0.9999
+lr: 0.001
+grad_clip: 0.5
+normalize_observations: true
+normalize_rewards: true
+compile: true
+xla: false
+num_learners: 0
+num_threads: null
+timesteps_per_iteration: 0
+min_iter_time_s: 0.0
+metrics_window: 100
+checkpoint_every_s: 300.0
+keep_checkpoints: 1
+exact_resume: false
+tracking: []
+shared_keys: []
+num_workers: 0
+num_envs_per_worker: 4
+num_env_processes: null
+vector: null
+rollout_fragment_length: 5
+train_batch_size: 20
+whole_rounds: false
+clip_rewards: false
+exploration_bonus: 0.0
+info_metrics: []
+evaluation_interval: null
+evaluation_episodes: 10
+evaluation_env_config: {}
+evaluation_max_steps: 10000
+ignore_worker_failures: false
+max_worker_retries: 2
+worker_timeout_s: 120.0
+worker_start_timeout_s: 600.0
+num_cpus_per_worker: 1.0
+ray_address: null
+policies: {}
+policies_to_train: []
+agent_ids: true
+central_critic: null
+self_play: false
+constraints: {}
+entropy_coeff: [[0, 0.01], [1000000, 0.005], [5000000, 0.0025], [25000000, 0.00125], [125000000, 0.000625]]
+barrier_coeff: [[0, 0.003], [1000000, 0.0015], [5000000, 0.00075], [25000000, 0.000375], [125000000, 0.0001875]]
+vf_loss_coeff: 1.0
+stagger_envs: true
+separate_critic: true
+critic_width: 4
+critic_activation: relu
+critic_keys: []
+hold_noise: false
+adaptive_horizon: true
+reward_loss_coeff: 1.0
+sample_async: false
+lambda_: 0.9
+minibatch_size: null
+num_epochs: 4
+clip_param: 0.2
+lr_kl_target: [[0, 0.04], [200000, 0.02], [1000000, 0.01], [5000000, 0.005], [25000000, 0.0025]]
+kl_coeff: 0.0
+kl_target: null

@@ -1,0 +1,1 @@
+stop_steps: 30.0

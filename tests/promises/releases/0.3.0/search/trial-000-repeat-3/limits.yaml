@@ -1,0 +1,1 @@
+stop_steps: 1.0

@@ -1,0 +1,73 @@
+format_version: 2
+algo: a2c
+env: CartPole-v1
+env_config: {}
+wrappers: []
+ignore_keys: []
+imports: []
+model:
+  name: mlp
+  hidden: [4]
+  head_hidden: []
+  activation: tanh
+  image_encoder: auto
+  channels_first: null
+  encoder: null
+  encoder_kwargs: {}
+learner: null
+seed: 1
+gamma: 0.9999
+lr: 0.003
+grad_clip: 0.5
+normalize_observations: true
+normalize_rewards: true
+compile: false
+xla: true
+num_learners: 0
+num_threads: null
+timesteps_per_iteration: 0
+min_iter_time_s: 0.0
+metrics_window: 100
+checkpoint_every_s: 300.0
+keep_checkpoints: 3
+exact_resume: false
+tracking: []
+shared_keys: []
+num_workers: 0
+num_envs_per_worker: null
+num_env_processes: null
+vector: null
+rollout_fragment_length: 16
+train_batch_size: 512
+whole_rounds: false
+clip_rewards: false
+exploration_bonus: 0.0
+info_metrics: []
+evaluation_interval: null
+evaluation_episodes: 10
+evaluation_env_config: {}
+evaluation_max_steps: 10000
+ignore_worker_failures: false
+max_worker_retries: 2
+worker_timeout_s: 120.0
+worker_start_timeout_s: 600.0
+num_cpus_per_worker: 1.0
+ray_address: null
+policies: {}
+policies_to_train: []
+agent_ids: true
+central_critic: null
+self_play: false
+entropy_coeff: [[0, 0.01], [1000000, 0.005], [5000000, 0.0025], [25000000, 0.00125], [125000000, 0.000625]]
+barrier_coeff: [[0, 0.003], [1000000, 0.0015], [5000000, 0.00075], [25000000, 0.000375], [125000000, 0.0001875]]
+vf_loss_coeff: 1.0
+stagger_envs: true
+separate_critic: true
+critic_width: 128
+critic_activation: relu
+critic_keys: []
+hold_noise: true
+adaptive_horizon: true
+reward_loss_coeff: 0.0
+sample_async: false
+lambda_: 0.9
