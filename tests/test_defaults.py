@@ -45,14 +45,6 @@ def test_the_reach_follows_the_episodes_and_the_horizon_adapts_unless_gamma_is_g
     assert (given.adaptive_horizon, given.gamma, given.reward_loss_coeff) == (False, 0.99, 1)
 
 
-def test_only_long_returns_in_a_shared_network_get_a_lower_weight():
-    def weight(**settings):
-        return chosen(BOX, CHOICE, model="gru", **settings).vf_loss_coeff
-
-    assert weight() == 0.25
-    assert weight(gamma=0.99) == weight(separate_critic=True) == weight(vf_loss_coeff=1) == 1
-
-
 @pytest.mark.parametrize("name", ["pg", "a2c", "a3c", "ppo", "impala", "dqn", "apex", "sac"])
 @pytest.mark.parametrize("obs", [BOX, spaces.Box(0, 1, (7, 7, 3))])
 def test_every_algorithm_and_space_gets_sequences_that_cover_an_episode(name, obs):

@@ -79,6 +79,17 @@ def test_a_noisy_value_of_late_rewards_adds_no_more_spread_than_the_near_advanta
 
 
 @pytest.mark.parametrize(
+    ("reward", "separate", "loss"), [(0.1, False, 0.01), (10.0, False, 0.1), (10.0, True, 100)]
+)
+def test_a_value_loss_is_capped_only_in_a_shared_network(reward, separate, loss):
+    env = {"length": 1, "reward": reward, "truncate": False}
+    own = {"separate_critic": separate, "normalize_rewards": False, "adaptive_horizon": True}
+    with tiny("a2c", env=Toy, env_config=env, **own).build() as algo:
+        metrics = algo.learner.update(sampled(algo, 4), 0).metrics
+    assert metrics["vf_loss"] == metrics["near_vf_loss"] == pytest.approx(loss, rel=1e-4)
+
+
+@pytest.mark.parametrize(
     ("truncate", "given", "gamma"),
     [(False, {}, 0.9999), (True, {}, 1 - 1 / 16), (True, {"gamma": 0.9}, 0.9)],
 )

@@ -28,8 +28,7 @@ def choose(
     """`most_envs` is 1 if no second copy of the environment can be made, and otherwise None."""
     chosen: dict[str, Any] = {}
     if isinstance(config, PolicyGradientSettings):
-        chosen = _unset(config, _networks(config, task))
-        chosen |= _unset(config, _objective(config, task, applied(config, chosen).has_critic))
+        chosen = _unset(config, _networks(config, task) | _objective(config, task))
     memory = config.model.memory_settings
     reach = _unset(config, _reach(config, memory, task, episode_lengths)) if memory else {}
     if isinstance(config, ReplaySettings):
@@ -179,7 +178,7 @@ def _networks(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     return values | {"separate_critic": False}
 
 
-def _objective(config: PolicyGradientSettings, task: Task, has_critic: bool) -> dict[str, Any]:
+def _objective(config: PolicyGradientSettings, task: Task) -> dict[str, Any]:
     values: dict[str, Any] = {"entropy_coeff": _fading(0.01, 1_000_000)}
     values["barrier_coeff"] = _fading(0.003, 1_000_000)  # It sets how often a trained policy slips.
     if config.model.has_memory:
@@ -189,8 +188,6 @@ def _objective(config: PolicyGradientSettings, task: Task, has_critic: bool) -> 
     is_fixed = is_fixed or any(config.model.pictures_in(task.obs))
     if config.adaptive_horizon or (config.normalize_rewards and not is_fixed):
         values |= {"adaptive_horizon": True, "gamma": 0.9999}
-        if not has_critic:  # Or the noise of long returns drowns the policy's own gradient.
-            values["vf_loss_coeff"] = 0.25
     return values
 
 

@@ -24,8 +24,8 @@ class PolicyGradientSettings(OnlineConfig):
     """The weight of a penalty that keeps every choice possible, and continuous actions near their
     bounds."""
     vf_loss_coeff: Weight = 1.0
-    """The weight of the value loss. With `adaptive_horizon` in a shared network, the default is
-    0.25."""
+    """The weight of the value loss. With `adaptive_horizon`, a shared network scales a large one
+    down."""
     stagger_envs: bool = True
     """Offsets environments whose episodes would all end together. Not with `whole_rounds`."""
 

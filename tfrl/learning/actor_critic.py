@@ -16,11 +16,14 @@ from tfrl.specs.fragment import Fragment
 P = TypeVar("P", bound=PolicyGradientSettings)
 # From `[T + 1, B]` values, their horizon's settings and a lambda, to advantages and value targets.
 Estimator = Callable[[tf.Tensor, Scalars, float], tuple[tf.Tensor, tf.Tensor]]
-# These two belong to `adaptive_horizon`.
+# These three belong to `adaptive_horizon`.
 _NEAR = 0.99  # The discount of the second value.
 # Of a near return's deviation. Once a task is solved, advantages are mostly the value's own error,
 # which standardising must not magnify.
 _LEAST_SPREAD = 0.1
+# A mean squared error of the value. Beyond it, the noise of long returns would drown the gradient
+# of a policy that shares its layers.
+_MOST_ERROR = 0.1
 
 
 class ActorCritic(BaseLearner[P]):
@@ -52,8 +55,7 @@ class ActorCritic(BaseLearner[P]):
         metrics = {"advantage_std": noise * scale, "explained_variance": explained}
         targets, shift, least = {}, tf.zeros_like(advantages), 0.0
         if config.adaptive_horizon:
-            # The value must hear of a late reward before the policy has settled. Its targets are
-            # then noisy, which a policy that shares its layers feels too.
+            # The value must hear of a late reward before the policy has settled.
             values = by(outputs.value, settings, max(lam, 0.99 if config.has_critic else 0.98))[1]
             own = self.unit(tf.minimum(settings["gamma"], _NEAR), is_main=False)
             near, targets["near"] = by(outputs.near, own, lam)
@@ -64,6 +66,10 @@ class ActorCritic(BaseLearner[P]):
             metrics["horizon/late"] = share = tf.where(room < noise, room / noise, 1.0)
             shift = (1 - share) * (near - advantages)
             least = _LEAST_SPREAD * own["reward_scale"] / scale * config.normalize_rewards
+            if not config.has_critic:
+                error = losses.masked_mean(tf.square(outputs.value[:-1] - values), mask)
+                damping = tf.sqrt(_MOST_ERROR / tf.maximum(error, _MOST_ERROR))
+                settings = {**settings, "damping": tf.stop_gradient(damping)}
         if config.reward_loss_coeff:
             own = self.unit(0.0, is_main=False)
             targets["reward"] = (fragment.learned_reward[1:] - own["level"]) / own["reward_scale"]
@@ -92,7 +98,7 @@ class ActorCritic(BaseLearner[P]):
         values, entropy = outputs.value[:steps], outputs.policy.entropy()[:steps]
         terms = losses.actor_critic(
             policy_loss,
-            values - targets,
+            (values - targets) * settings.get("damping", 1.0),
             entropy,
             vf_loss_coeff=self.config.vf_loss_coeff,
             entropy_coeff=settings["entropy_coeff"],
@@ -105,6 +111,7 @@ class ActorCritic(BaseLearner[P]):
         config, steps, terms = self.config, batch.mask.shape[0], {}
         if config.adaptive_horizon:
             error = outputs.near[:steps] - batch.targets["near"]
+            error *= batch.settings.get("damping", 1.0)
             terms["near_vf_loss"] = config.vf_loss_coeff * tf.square(error)
         if config.reward_loss_coeff:  # It teaches a memory without a policy gradient's noise.
             error = outputs.reward(batch.rows.action)[:steps] - batch.targets["reward"]
