@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 import tfrl
 from benchmarks import exact_tasks
+from examples import depot
 from tests.helpers import cli, shake
 from tests.offline.tasks import Match, always_right, log_of, random_log
 from tfrl.datasets import prints
@@ -206,6 +207,28 @@ def test_an_action_that_the_log_lacks_in_some_states_gives_unknown():
     assert case.truth < case.logged - 3
     assert result["verdict"] == "unknown"
     assert "has no example of" in result["warnings"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("idle_days", "strays"), [(6, True), (0, False)])
+def test_a_memory_that_leads_itself_out_of_the_log_gives_unknown(idle_days, strays, tmp_path):
+    class Despairs:
+        """After three days with no stock, which the log hardly has, it never orders again."""
+
+        day = empty = 0
+
+        def __call__(self, obs):
+            self.day += 1
+            self.empty = self.empty + 1 if obs[0] == 0 or self.empty > 2 else 0
+            return depot.reorder(obs) * (self.day > idle_days and self.empty < 3)
+
+    depot.write_rules_log(log := tmp_path / "log.csv", months=4, seed=0)
+    result = tfrl.evaluate(Despairs, data=log, columns=depot.COLUMNS)
+    assert holds(
+        result, tfrl.evaluate(Despairs, 500, env=depot.Depot, seed=0)["episode_reward_mean"]
+    )
+    assert any("history unlike any" in x for x in result["warnings"]) == strays
+    assert result["can_tell"] != strays
 
 
 @pytest.mark.slow

@@ -47,7 +47,8 @@ def on_logs(
     else:
         chosen = replaying.of_policy(policy, log, seed, explore, target_return)
     is_seen = prints.is_among(known.get("trained_on", ()), steps)
-    result = estimate.estimate(log, chosen, seed, is_seen)
+    player = replaying.player_of(policy, log, seed, explore, target_return)
+    result = estimate.estimate(log, chosen, player, seed, is_seen)
     if logs.episode_length:
         left_out.append(
             f"Only the {logs.episode_length:,} steps of each episode count. If these were cut from "

@@ -8,7 +8,7 @@ from scipy import special
 
 from tfrl.base.errors import DataError
 from tfrl.datasets.sampling import Steps
-from tfrl.estimation import fqe, memory, support, weighting
+from tfrl.estimation import fqe, memory, simulation, support, weighting
 from tfrl.estimation.log import Log
 from tfrl.models.actions import Actions
 
@@ -17,6 +17,7 @@ _RESAMPLES = 1000
 _FEW = 20  # Effective episodes, under which an estimator says nothing.
 _MANY = 200  # From which the doubly robust one leads, since it assumes the least.
 _MOST_UNSUPPORTED = 0.02  # Of the policy's episodes.
+_MOST_STRAYS = 0.1  # Of them. The logger itself gives up to 0.02.
 _LEAST_FOLLOWED = 0.75  # Of them, that the weights must follow to their end.
 _VALUED_DRAWS = 4
 
@@ -27,6 +28,7 @@ class Findings(NamedTuple):
     followed: float  # The share of its episodes that fitted Q's weights account for.
     is_confounded: bool
     warnings: list[str]
+    as_world: Callable[[], simulation.World]
 
 
 class Estimator(NamedTuple):
@@ -67,17 +69,30 @@ def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str
     return Log(steps, which[:count]), warnings
 
 
-def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> dict[str, Any]:
-    """`chosen` is from `replaying`. The policy `is_seen` if it was trained on this log."""
-    estimators, unsupported, followed, is_confounded, warnings = _findings(log, chosen, seed)
+def estimate(
+    log: Log, chosen: np.ndarray, player: simulation.Player | None, seed: int, is_seen: bool
+) -> dict[str, Any]:
+    """`chosen` and `player` are from `replaying`. A policy `is_seen` if it learned from `log`."""
+    estimators, unsupported, followed, is_confounded, warnings, as_world = _findings(
+        log, chosen, seed
+    )
     robust = estimators.get("doubly_robust")
     is_robust = robust and (is_confounded or robust.effective_episodes >= _MANY)
     name = "doubly_robust" if is_robust else "fitted_q"
     lead, logged = estimators[name], float(log.returns.mean())
     # What follows an action that the log lacks may be as bad or as good as any logged episode.
     margin = min(unsupported, 1.0) * lead.room
-    low, high = lead_low, lead_high = lead.interval() + margin
     doubts = []
+    # The other estimator's episodes did take the policy's own course.
+    player = None if is_robust else player
+    strays = simulation.strays(log, as_world(), player, chosen, seed) if player else 0
+    if strays > _MOST_STRAYS:
+        margin = min(unsupported + strays, 1.0) * lead.room
+        doubts.append(
+            f"In about {strays:.0%} of its episodes, the policy's own actions would give it a "
+            "history unlike any in the log, so what it earns there is a guess."
+        )
+    low, high = lead_low, lead_high = lead.interval() + margin
     if unsupported > _MOST_UNSUPPORTED:
         doubts.append(
             f"In about {min(unsupported, 1):.0%} of its episodes, the policy takes an action that "
@@ -134,9 +149,9 @@ def estimate(log: Log, chosen: np.ndarray, seed: int, is_seen: bool = False) -> 
 
 
 def _findings(log: Log, chosen: np.ndarray, seed: int) -> Findings:
-    bins, (taken, valued) = support.Bins(log, chosen), _features(log, chosen[:, :_VALUED_DRAWS])
-    summary = memory.summarize(log, bins, taken, seed)
-    found = fqe.fit(log, summary.features, taken, valued, seed)
+    bins, featured = support.Bins(log, chosen), _features(log)
+    summary, valued = memory.summarize(log, bins, featured, seed), chosen[:, :_VALUED_DRAWS]
+    found = fqe.fit(log, summary.features, featured(log.actions), featured(valued), seed)
     each, weights = fqe.by_episode(log, found), found.weights.mean(0)
     reached = log.before(weights, 1.0).clip(0)
     unsupported = float(reached @ support.unsupported(bins, summary.usual)) / log.count
@@ -166,16 +181,15 @@ def _findings(log: Log, chosen: np.ndarray, seed: int) -> Findings:
                 ),
             }
     followed = float(weights[log.is_last].mean())
-    return Findings(estimators, unsupported, followed, is_confounded, warnings)
+    return Findings(estimators, unsupported, followed, is_confounded, warnings, summary.as_world)
 
 
-def _features(log: Log, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of the logged actions and of the policy's: choices one-hot, and the rest standardised."""
+def _features(log: Log) -> Callable[[np.ndarray], np.ndarray]:
+    """Of any actions: choices one-hot, and the rest standardised as the logged ones are."""
     actions = Actions(log.task)
     mean, std = log.actions.mean(0), log.actions.std(0) + 1e-30
     mean[: actions.groups], std[: actions.groups] = 0, 1
-    taken, valued = (actions.raw_features((x - mean) / std).numpy() for x in (log.actions, chosen))
-    return taken, valued
+    return lambda x: actions.raw_features((x - mean) / std).numpy()
 
 
 def _mean_of(values: np.ndarray) -> Callable[[np.ndarray], float]:

@@ -5,8 +5,9 @@ change. A second pass of the same layers does so without the memory. If that is 
 episodes, the memory is left out, since it would only make the values noisier.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from tfrl.configs.models import MLPConfig
 from tfrl.estimation.log import Log
+from tfrl.estimation.simulation import POOL, World
 from tfrl.estimation.support import Bins
 from tfrl.models.encoder import Encoder
 from tfrl.models.mlp import MLP
@@ -37,6 +39,7 @@ class Summary(NamedTuple):
     features: np.ndarray  # [N, F]
     usual: np.ndarray  # [N, action_size]: how likely the logger was to act as the policy's draw 0.
     surprise: np.ndarray  # [N]: minus the logarithm of that chance for the logged action.
+    as_world: Callable[[], World]
 
 
 class Rows(NamedTuple):
@@ -95,14 +98,15 @@ class Predictor(keras.layers.Layer):
             goes_on * tf.square(guess[..., 2:] - change[:, :, None]),
         )
         losses = tf.stack([tf.reduce_mean(part, -1) for part in parts], -1)
-        return {"losses": losses, "usual": usual, "now": now, "memory": memory}
+        outcome = guess[:, :, 1] + tf.pad(seen[:-1] / self.unit, [[0, 0], [0, 0], [2, 0]])
+        return {"losses": losses, "usual": usual, "now": now, "memory": memory, "outcome": outcome}
 
 
-def summarize(log: Log, bins: Bins, taken: np.ndarray, seed: int) -> Summary:
-    """`taken` is the logged actions' features."""
+def summarize(log: Log, bins: Bins, featured: Callable[..., np.ndarray], seed: int) -> Summary:
+    """`featured` gives the features of actions."""
     length = min(2 ** math.ceil(math.log2(np.quantile(log.lengths, 0.9))), _LONGEST)
     width, random = _ROWS // length, np.random.default_rng([seed, 2])
-    flat, grid = _rows(log, bins, taken), log.streams(4 * width)
+    flat, grid = _rows(log, bins, featured(log.actions)), log.streams(4 * width)
     grid = np.pad(grid, [(0, -len(grid) % length), (0, 0)], constant_values=-1)
     held_from = log.starts[-math.ceil(log.count / 5)]  # A row.
     origins = np.flatnonzero(log.t[:held_from] % length == 0)
@@ -134,7 +138,8 @@ def summarize(log: Log, bins: Bins, taken: np.ndarray, seed: int) -> Summary:
         found: dict[str, np.ndarray] = {}
         state = np.zeros((grid.shape[1], _UNITS), np.float32)
         for rows in np.split(grid, len(grid) // length):
-            for name, tensor in (outputs := run(windows(rows), state)).items():
+            outputs = run(windows(rows), state)
+            for name, tensor in ((k, x) for k, x in outputs.items() if k != "outcome"):
                 whole = found.setdefault(name, np.empty((log.size, *tensor.shape[2:]), np.float32))
                 whole[rows[rows >= 0]] = tensor.numpy()[rows >= 0]
             state = outputs["memory"][-1]
@@ -156,7 +161,33 @@ def summarize(log: Log, bins: Bins, taken: np.ndarray, seed: int) -> Summary:
     remembers = _gains(log, best["losses"], log.episode[held_from])
     features = np.concatenate([best["now"], *[best["memory"]] * remembers], 1)
     usual, losses = (best[name][:, int(remembers)] for name in ("usual", "losses"))
-    return Summary(features, usual, losses[:, 0] * log.task.action_size)
+    as_world = functools.partial(_as_world, model, flat, memory, log, featured)
+    return Summary(features, usual, losses[:, 0] * log.task.action_size, as_world)
+
+
+def _as_world(
+    model: Predictor, flat: Rows, memory: np.ndarray, log: Log, featured: Callable[..., np.ndarray]
+) -> World:
+    def one_step(rows: np.ndarray) -> Rows:
+        obs = [np.stack([leaf[rows]] * 2) for leaf in flat.obs]
+        return Rows(obs, *(x[rows][None] for x in flat[1:]))
+
+    def predict(rows: Rows, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        outputs = model.call(rows, state)
+        return outputs["outcome"][0], outputs["memory"][0]
+
+    def go_on(rows: np.ndarray, t: int, actions: np.ndarray, state: Any) -> tuple[Any, Any, Any]:
+        step, action = one_step(rows), featured(actions)[None]
+        hidden, last = state or (np.zeros((len(rows), _UNITS), np.float32), 0 * action)
+        past = np.concatenate([last, step.past[..., -1:]], -1)
+        clock = np.broadcast_to(flat.clock[longest + t], step.clock.shape)
+        outcome, hidden = run(step._replace(clock=clock, past=past, action=action), hidden)
+        return outcome.numpy(), hidden.numpy(), (hidden, action)
+
+    run, longest = Compiled(predict, xla=False), log.starts[log.lengths.argmax()]
+    pool = np.array_split(np.arange(size := min(log.size, POOL)), math.ceil(size / (4 * _ROWS)))
+    given = (tf.nest.map_structure(tf.constant, (one_step(x), memory[x - 1])) for x in pool)
+    return World(np.concatenate([predict(*x)[0] for x in given]), memory[:size], go_on)
 
 
 def _gains(log: Log, losses: np.ndarray, held_from: int) -> bool:

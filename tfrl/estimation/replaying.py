@@ -10,6 +10,7 @@ import numpy as np
 from tfrl.base.errors import DataError
 from tfrl.base.global_random import Stream
 from tfrl.estimation.log import Log
+from tfrl.estimation.simulation import Player
 from tfrl.serving.controller import Controller
 from tfrl.serving.policy import Policy
 
@@ -20,14 +21,43 @@ def of_policy(
     policy: Policy, log: Log, seed: int, explore: bool | None, target_return: float | None
 ) -> np.ndarray:
     """Its memory is told the actions that were really taken."""
+    size, draws = log.task.action_size, _draws(log) if _explores(policy, explore) else 1
+    play, state = _policy_player(policy, log, seed, explore, target_return), None
+    chosen = np.empty((log.size, draws, size), np.float32)
+    for step in log.streams(_BATCH // draws):
+        actions, state = play(rows := np.maximum(step, 0).repeat(draws), state)
+        chosen[step[step >= 0]] = actions.reshape(len(step), draws, -1)[step >= 0]
+        state[:, :size] = log.actions[rows]
+    return chosen
+
+
+def player_of(
+    policy: Any, log: Log, seed: int, explore: bool | None, target_return: float | None
+) -> Player | None:
+    """For a policy or a rule with a memory. The actions of any other are all in the replay."""
+    if isinstance(policy, Policy):
+        remembers = policy.description.state_size > log.task.action_size
+        return _policy_player(policy, log, seed, explore, target_return) if remembers else None
+    controller, stream = Controller(policy, log.task), Stream(seed, 1)
+
+    def play(rows: np.ndarray, states: Any) -> tuple[np.ndarray, Any]:
+        with stream:
+            pairs = zip(rows, states or [None] * len(rows), strict=True)
+            actions, states = zip(*(_wanted(controller, log, *x) for x in pairs), strict=True)
+        return _vectors(log, actions), states
+
+    return play if isinstance(policy, type) else None
+
+
+def _policy_player(
+    policy: Policy, log: Log, seed: int, explore: bool | None, target_return: float | None
+) -> Player:
     about, task, random = policy.description, log.task, np.random.default_rng([seed, 1])
-    explore = about.acts == "sampled" if explore is None else explore
-    draws, asked = _draws(log) if explore else 1, policy.asked_inputs(target_return)
-    grid, paid = log.streams(_BATCH // draws), log.before(log.rewards).astype(np.float32)
-    chosen = np.empty((log.size, draws, task.action_size), np.float32)
-    state = np.zeros((grid.shape[1] * draws, about.state_size), np.float32)
-    for step in grid:
-        rows = np.maximum(step, 0).repeat(draws)
+    explore, asked = _explores(policy, explore), policy.asked_inputs(target_return)
+    paid = log.before(log.rewards).astype(np.float32)
+
+    def play(rows: np.ndarray, state: Any) -> tuple[np.ndarray, Any]:
+        state = np.zeros((len(rows), about.state_size), np.float32) if state is None else state
         inputs = {field.name: x[rows] for field, x in zip(task.obs.fields, log.obs, strict=True)}
         inputs |= {"reward": paid[rows], "is_first": log.t[rows] == 0, "state": state}
         inputs |= {name: x.repeat(len(rows)) for name, x in asked.items()}
@@ -35,23 +65,21 @@ def of_policy(
             inputs["noise"] = random.random((len(rows), about.noise_size), np.float32)
         outputs = policy.run("sample" if explore else "serving_default", inputs)
         actions = task.action_vector([outputs[field.name] for field in task.action.fields])
-        chosen[step[step >= 0]] = actions.reshape(len(step), draws, -1)[step >= 0]
-        state = np.array(outputs["next_state"], np.float32)
-        state[:, : task.action_size] = log.actions[rows]
-    return chosen
+        return actions, np.array(outputs["next_state"], np.float32)
+
+    return play
 
 
 def of_rule(rule: Any, log: Log, seed: int) -> np.ndarray:
     """Its actions may lie outside the log's space, which is often only the range of those taken."""
-    task, controller = log.task, Controller(rule, log.task)
+    controller = Controller(rule, log.task)
 
     def once() -> np.ndarray:
         actions, state = [], None
         for row, t in enumerate(log.t.tolist()):
-            obs = task.obs.observation([leaf[row] for leaf in log.obs])
-            leaves, state = controller.wanted(obs, state if t else None)
+            leaves, state = _wanted(controller, log, row, state if t else None)
             actions.append(leaves)
-        return task.action_vector([np.array(leaf) for leaf in zip(*actions, strict=True)])
+        return _vectors(log, actions)
 
     with Stream(seed, 0):
         draws = [once(), once()]
@@ -60,6 +88,18 @@ def of_rule(rule: Any, log: Log, seed: int) -> np.ndarray:
     if not np.isfinite(chosen := np.stack(draws, 1)).all():
         raise DataError("The controller gave an action that is not a finite number.")
     return chosen
+
+
+def _wanted(controller: Controller, log: Log, row: int, state: Any) -> tuple[Any, Any]:
+    return controller.wanted(log.task.obs.observation([leaf[row] for leaf in log.obs]), state)
+
+
+def _vectors(log: Log, actions: Any) -> np.ndarray:
+    return log.task.action_vector([np.array(leaf) for leaf in zip(*actions, strict=True)])
+
+
+def _explores(policy: Policy, explore: bool | None) -> bool:
+    return policy.description.acts == "sampled" if explore is None else explore
 
 
 def _draws(log: Log) -> int:

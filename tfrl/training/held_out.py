@@ -45,8 +45,9 @@ class HeldOut:
 
         if not self._log:
             return {}
-        chosen = replaying.of_policy(policy, self._log, self._seed, None, None)
-        found = estimate.estimate(self._log, chosen, self._seed, self._is_seen)
+        given = policy, self._log, self._seed, None, None
+        chosen, player = replaying.of_policy(*given), replaying.player_of(*given)
+        found = estimate.estimate(self._log, chosen, player, self._seed, self._is_seen)
         return {
             MEAN: found["estimate"],
             LOW: found["low"],

@@ -1,0 +1,74 @@
+"""Whether a policy with a memory leads where the log never went. NumPy only.
+
+On its own, such a policy builds histories that no log has, and may act in them as it never does in
+logged ones. So it is played in a model of the log. Each step goes on from a logged one whose
+predicted outcome is alike (Little 1988), so every observation is a real one. The model's rewards
+are no use where it strays, but its memory shows that it has.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrl.estimation.log import Log
+
+# From the logged rows whose observations are shown, and a state or None, to actions and a state.
+Player = Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]
+
+POOL = 16_384  # The log's first rows, which stand for it.
+_STEPS, _CANDIDATES, _NEAREST = 8000, 4096, 4
+_USUAL = 0.98  # Of the logged episodes, that set how far from the others one may be.
+_SLACK = 0.5  # Standard deviations, within which continuous actions count as the same.
+_ROUNDING = 0.01
+
+
+class World(NamedTuple):
+    outcomes: np.ndarray  # Predicted, for the pool's rows.
+    memories: np.ndarray  # At those rows.
+    # From rows, their step in the episode, actions and a state or None, to those two and a state.
+    step: Callable[[np.ndarray, int, np.ndarray, Any], tuple[np.ndarray, np.ndarray, Any]]
+
+
+def strays(log: Log, world: World, player: Player, chosen: np.ndarray, seed: int) -> float:
+    """The share of the policy's episodes that get further from the log than its own episodes do,
+    and there act otherwise than was `chosen` at the nearest logged step."""
+    random, longest = np.random.default_rng([seed, 6]), log.t.max() + 1
+    rows = random.choice(log.starts, np.clip(_STEPS // longest, 50, 500))
+    has_strayed, goes_on = np.zeros(len(rows), bool), np.ones(len(rows), bool)
+    usual, slack = _usual(log, world.memories, len(rows)), _SLACK * log.actions.std(0)
+    slack[: len(log.task.counts)] = 0  # Choices.
+    own = hidden = None
+    for t in range(longest):
+        actions, own = player(rows, own)
+        outcomes, memories, hidden = world.step(rows, t, actions, hidden)
+        distances = _distances(memories, world.memories)
+        is_same = (np.abs(chosen[distances.argmin(1)] - actions[:, None]) <= slack).any(1).all(1)
+        has_strayed |= goes_on & ~is_same & (distances.min(1) > usual + _ROUNDING)
+        alike = _alike(outcomes, world.outcomes, random)
+        if not (goes_on := goes_on & ~log.is_last[alike]).any():
+            break
+        rows = np.where(goes_on, alike + 1, rows)
+    return float(has_strayed.mean())
+
+
+def _usual(log: Log, memories: np.ndarray, count: int) -> float:
+    """How far a logged episode gets from all others."""
+    episodes = log.episode[: len(memories)]
+    each = (episodes == i for i in range(min(count, episodes[-1] + 1)))
+    furthest = [
+        _distances(memories[x], memories).min(1, where=~x, initial=np.inf).max() for x in each
+    ]
+    return float(np.quantile(furthest, _USUAL, method="higher"))
+
+
+def _alike(wanted: np.ndarray, outcomes: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """For each, one of the nearest rows. Fresh candidates keep ties from always going one way."""
+    rows = random.integers(len(outcomes), size=_CANDIDATES)
+    nearest = np.argpartition(_distances(wanted, outcomes[rows]), _NEAREST, axis=1)
+    return rows[nearest[np.arange(len(wanted)), random.integers(_NEAREST, size=len(wanted))]]
+
+
+def _distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Squared, between each pair."""
+    return np.square(some).sum(1)[:, None] + np.square(others).sum(1) - 2 * some @ others.T
