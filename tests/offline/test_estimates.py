@@ -223,7 +223,9 @@ def test_a_memory_that_leads_itself_out_of_the_log_gives_unknown(idle_days, stra
             return depot.reorder(obs) * (self.day > idle_days and self.empty < 3)
 
     depot.write_rules_log(log := tmp_path / "log.csv", months=4, seed=0)
-    result = tfrl.evaluate(Despairs, data=log, columns=depot.COLUMNS)
+    # Inputs that never change within an episode must not hide it.
+    columns = depot.COLUMNS | {"obs": ["Stock", "Sold", "Site", "Month"]}
+    result = tfrl.evaluate(Despairs, data=log, columns=columns)
     assert holds(
         result, tfrl.evaluate(Despairs, 500, env=depot.Depot, seed=0)["episode_reward_mean"]
     )

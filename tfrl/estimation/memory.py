@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tfrl.configs.models import MLPConfig
 from tfrl.estimation.log import Log
-from tfrl.estimation.simulation import POOL, World
+from tfrl.estimation.simulation import World, pool_of
 from tfrl.estimation.support import Bins
 from tfrl.models.encoder import Encoder
 from tfrl.models.mlp import MLP
@@ -98,7 +98,7 @@ class Predictor(keras.layers.Layer):
             goes_on * tf.square(guess[..., 2:] - change[:, :, None]),
         )
         losses = tf.stack([tf.reduce_mean(part, -1) for part in parts], -1)
-        outcome = guess[:, :, 1] + tf.pad(seen[:-1] / self.unit, [[0, 0], [0, 0], [2, 0]])
+        outcome = tf.concat([guess[:, :, 1, :2], seen[:-1] + self.unit * guess[:, :, 1, 2:]], -1)
         return {"losses": losses, "usual": usual, "now": now, "memory": memory, "outcome": outcome}
 
 
@@ -185,9 +185,9 @@ def _as_world(
         return outcome.numpy(), hidden.numpy(), (hidden, action)
 
     run, longest = Compiled(predict, xla=False), log.starts[log.lengths.argmax()]
-    pool = np.array_split(np.arange(size := min(log.size, POOL)), math.ceil(size / (4 * _ROWS)))
-    given = (tf.nest.map_structure(tf.constant, (one_step(x), memory[x - 1])) for x in pool)
-    return World(np.concatenate([predict(*x)[0] for x in given]), memory[:size], go_on)
+    blocks = np.array_split(pool := pool_of(log), math.ceil(len(pool) / (4 * _ROWS)))
+    given = (tf.nest.map_structure(tf.constant, (one_step(x), memory[x - 1])) for x in blocks)
+    return World(np.concatenate([predict(*x)[0] for x in given]), memory[pool], go_on)
 
 
 def _gains(log: Log, losses: np.ndarray, held_from: int) -> bool:

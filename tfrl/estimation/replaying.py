@@ -76,8 +76,8 @@ def of_rule(rule: Any, log: Log, seed: int) -> np.ndarray:
 
     def once() -> np.ndarray:
         actions, state = [], None
-        for row, t in enumerate(log.t.tolist()):
-            leaves, state = _wanted(controller, log, row, state if t else None)
+        for row in range(log.size):
+            leaves, state = _wanted(controller, log, row, state)
             actions.append(leaves)
         return _vectors(log, actions)
 
@@ -85,17 +85,19 @@ def of_rule(rule: Any, log: Log, seed: int) -> np.ndarray:
         draws = [once(), once()]
         is_random = not np.array_equal(draws[0], draws[1])
         draws = draws + [once() for _ in range(_draws(log) - 2)] if is_random else draws[:1]
-    if not np.isfinite(chosen := np.stack(draws, 1)).all():
-        raise DataError("The controller gave an action that is not a finite number.")
-    return chosen
+    return np.stack(draws, 1)
 
 
 def _wanted(controller: Controller, log: Log, row: int, state: Any) -> tuple[Any, Any]:
-    return controller.wanted(log.task.obs.observation([leaf[row] for leaf in log.obs]), state)
+    obs = log.task.obs.observation([leaf[row] for leaf in log.obs])
+    return controller.wanted(obs, state if log.t[row] else None)
 
 
 def _vectors(log: Log, actions: Any) -> np.ndarray:
-    return log.task.action_vector([np.array(leaf) for leaf in zip(*actions, strict=True)])
+    vectors = log.task.action_vector([np.array(leaf) for leaf in zip(*actions, strict=True)])
+    if not np.isfinite(vectors).all():
+        raise DataError("The controller gave an action that is not a finite number.")
+    return vectors
 
 
 def _explores(policy: Policy, explore: bool | None) -> bool:

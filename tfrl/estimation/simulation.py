@@ -16,8 +16,8 @@ from tfrl.estimation.log import Log
 # From the logged rows whose observations are shown, and a state or None, to actions and a state.
 Player = Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]
 
-POOL = 16_384  # The log's first rows, which stand for it.
-_STEPS, _CANDIDATES, _NEAREST = 8000, 4096, 4
+_POOL, _LONGEST = 16_384, 512
+_STEPS, _MOST_EPISODES, _CANDIDATES, _NEAREST = 8000, 300, 4096, 4
 _USUAL = 0.98  # Of the logged episodes, that set how far from the others one may be.
 _SLACK = 0.5  # Standard deviations, within which continuous actions count as the same.
 _ROUNDING = 0.01
@@ -30,32 +30,38 @@ class World(NamedTuple):
     step: Callable[[np.ndarray, int, np.ndarray, Any], tuple[np.ndarray, np.ndarray, Any]]
 
 
+def pool_of(log: Log) -> np.ndarray:
+    """The rows that stand for the log. Only so many of an episode's first steps are played."""
+    return np.flatnonzero(log.t < _LONGEST)[:_POOL]
+
+
 def strays(log: Log, world: World, player: Player, chosen: np.ndarray, seed: int) -> float:
     """The share of the policy's episodes that get further from the log than its own episodes do,
     and there act otherwise than was `chosen` at the nearest logged step."""
-    random, longest = np.random.default_rng([seed, 6]), log.t.max() + 1
-    rows = random.choice(log.starts, np.clip(_STEPS // longest, 50, 500))
+    random, longest = np.random.default_rng([seed, 6]), min(log.t.max() + 1, _LONGEST)
+    pool = pool_of(log)
+    rows = random.choice(log.starts, np.clip(_STEPS // longest, 50, _MOST_EPISODES))
     has_strayed, goes_on = np.zeros(len(rows), bool), np.ones(len(rows), bool)
-    usual, slack = _usual(log, world.memories, len(rows)), _SLACK * log.actions.std(0)
+    usual, slack = _usual(log.episode[pool], world.memories), _SLACK * log.actions.std(0)
     slack[: len(log.task.counts)] = 0  # Choices.
     own = hidden = None
     for t in range(longest):
         actions, own = player(rows, own)
         outcomes, memories, hidden = world.step(rows, t, actions, hidden)
         distances = _distances(memories, world.memories)
-        is_same = (np.abs(chosen[distances.argmin(1)] - actions[:, None]) <= slack).any(1).all(1)
+        nearest = chosen[pool[distances.argmin(1)]]
+        is_same = (np.abs(nearest - actions[:, None]) <= slack).any(1).all(1)
         has_strayed |= goes_on & ~is_same & (distances.min(1) > usual + _ROUNDING)
-        alike = _alike(outcomes, world.outcomes, random)
+        alike = pool[_alike(outcomes, world.outcomes, random)]
         if not (goes_on := goes_on & ~log.is_last[alike]).any():
             break
-        rows = np.where(goes_on, alike + 1, rows)
+        rows = np.where(goes_on, alike + 1, 0)  # The others start anew, uncounted.
     return float(has_strayed.mean())
 
 
-def _usual(log: Log, memories: np.ndarray, count: int) -> float:
+def _usual(episodes: np.ndarray, memories: np.ndarray) -> float:
     """How far a logged episode gets from all others."""
-    episodes = log.episode[: len(memories)]
-    each = (episodes == i for i in range(min(count, episodes[-1] + 1)))
+    each = (episodes == i for i in range(min(_MOST_EPISODES, episodes[-1] + 1)))
     furthest = [
         _distances(memories[x], memories).min(1, where=~x, initial=np.inf).max() for x in each
     ]
