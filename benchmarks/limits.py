@@ -109,19 +109,19 @@ def shares_of(name):
             pass
 
         def update():
-            before = algo.stats.timesteps
-            results.append(algo.train())
+            before, began = algo.stats.timesteps, time.perf_counter()
+            results.append(algo.train() | {"time_all_s": time.perf_counter() - began})
             return (algo.stats.timesteps - before) * operations(algo) / results[-1]["time_learn_s"]
 
-        found = share(update, best_multiply(), pairs=5 if name in ("sac", "pong") else 15)
-    keys = "env", "act", "learn", "this_iter"
+        found = share(update, best_multiply(), pairs=5 if name in ("sac", "pong") else 9)
+    keys = "env", "act", "learn", "all"
     *parts, whole = (sum(result[f"time_{key}_s"] for result in results) for key in keys)
     return [*(f"{part / whole:.0%}" for part in parts), found]
 
 
 def operations(algo):
-    """Of the products with weights, for each time step. A pass forward takes two for each weight
-    and place, and one backward two for the inputs' gradient and two for the weights'."""
+    """Roughly, for each time step. A pass forward takes two for each weight and place, and one
+    backward two for the inputs' gradient and two for the weights'."""
     places = {32: 20 * 20, 64: 9 * 9}  # Of the Nature network's strided layers, by their filters.
     sizes = {"actor": 0, "critic": 0}
     for key, weight in algo.get_weights().items():

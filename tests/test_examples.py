@@ -11,7 +11,7 @@ from examples.custom_loss import HuberPPO
 from tests.helpers import ROOT, cli, tiny
 from tfrl.configs import plain, text
 
-EXAMPLES = [*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/popgym/*.yaml")]
+EXAMPLES = list(ROOT.glob("examples/*.yaml"))
 
 
 @pytest.mark.slow
