@@ -78,7 +78,9 @@ def mutate_tree(tree, rng):
 
 def damaging(paths, read):
     """An attempt that damages one of `paths`, calls `read`, and repairs it."""
-    originals = {path: path.read_bytes() for path in sorted(paths) if path.is_file()}
+    originals = {
+        path: path.read_bytes() for path in sorted(paths) if path.is_file() and path.stat().st_size
+    }
 
     def attempt(rng):
         path = rng.choice(list(originals))
