@@ -50,10 +50,11 @@ def share(rate, limit, pairs=15):
     return f"{statistics.median(ratios):.0%} ({ratios[1]:.0%} to {ratios[-2]:.0%} without extremes)"
 
 
-def per_second(fn, amount=None):
-    """The rate of one call, which does `amount` of work, or says how much it did."""
-    began, done = time.perf_counter(), fn()
-    return (amount or done) / (time.perf_counter() - began)
+def per_second(fn, amount):
+    """The rate of one call, which does `amount` of work."""
+    began = time.perf_counter()
+    fn()
+    return amount / (time.perf_counter() - began)
 
 
 def train(config):

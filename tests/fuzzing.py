@@ -230,8 +230,7 @@ def _read_data(path, exact=False):
 
 def data_bytes(kind, folder):
     files.WRITERS[kind](path := folder / "log", files.STEPS)
-    paths = [file for file in folder.rglob("*") if file.stat().st_size]
-    return damaging(paths, lambda: _read_data(path, kind in CHECKSUMMED))
+    return damaging(folder.rglob("*"), lambda: _read_data(path, kind in CHECKSUMMED))
 
 
 def data_values(folder):

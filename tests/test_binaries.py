@@ -70,7 +70,8 @@ def test_train_resume_export_and_evaluate(tmp_path):
     assert (config["seed"], config["lr"], config["model"]["name"]) == (3, 0.01, "gru")
 
     done = cli("train --run_dir=a --resume --stop_steps=3000 --export_dir=out", tmp_path)
-    assert done.returncode == 0 and "Exported out/1\n" in done.stderr
+    said = [x for x in done.stderr.splitlines() if not x.startswith("Still ")]  # On a slow machine.
+    assert done.returncode == 0 and said[-1] == "Exported out/1"
     assert "warning" not in done.stderr and "Chosen" not in done.stderr
     assert cli("export --policy=a --export_dir=out", tmp_path).stdout == "Exported out/2\n"
     done = cli("evaluate --policy=a --episodes=2 --set=env_config.length=5 --json", tmp_path)
