@@ -110,26 +110,26 @@ def test_a_memory_is_replayed_with_the_logged_actions_and_rewards():
     model = tfrl.GRUConfig(units=8, use_prev_reward=True)
     with tfrl.BCConfig(data=data, model=model, seed=0, xla=False).build() as algo:
         shake(algo, 0.1)
-    chosen, state = replaying.of_policy(algo.policy, log := whole(data), 0, None, None), None
+    chosen, state = replaying.of_policy(algo.policy, log := whole(data), 0, None).chosen, None
     for row, t in enumerate(log.t):
         past = {"reward": data.rewards[row - 1], "prev_action": data.actions[row - 1]}
         action, state = algo.policy.act(data.observations[row], state if t else None, **past)
         np.testing.assert_allclose(chosen[row, 0], action, atol=1e-5)
-    sampled = replaying.of_policy(algo.policy, log, 0, True, None)
+    sampled = replaying.of_policy(algo.policy, log, 0, True).chosen
     assert sampled.std(1).min() > 0.1
 
 
 def test_a_rule_is_given_text_as_the_log_had_it():
     obs = {"sky": ["rain", "sun"] * 3, "heat": np.arange(6.0)}
     log = whole(tfrl.Episodes.from_arrays(obs, ["go", "stay"] * 3, np.zeros(6), episode_length=2))
-    chosen = replaying.of_rule(lambda obs: "stay" if obs["sky"] == "rain" else "go", log, 0)
+    chosen, _ = replaying.of_rule(lambda obs: "stay" if obs["sky"] == "rain" else "go", log, 0)
     assert chosen.ravel().tolist() == [1, 0] * 3
     for rule in (
         (lambda x: x["sky"] in {"rain"}),
         (lambda x: x["sky"] == 0),
         (lambda x: [1, 0][x["sky"]]),
     ):
-        np.testing.assert_array_equal(replaying.of_rule(rule, log, 0), chosen)
+        np.testing.assert_array_equal(replaying.of_rule(rule, log, 0).chosen, chosen)
 
 
 @pytest.mark.parametrize(

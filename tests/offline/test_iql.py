@@ -7,6 +7,7 @@ import tfrl
 from tests.helpers import same_weights
 from tests.offline.tasks import Match, log_of, random_log
 from tfrl.datasets.sampling import UNKNOWN, FragmentSampler, Steps
+from tfrl.estimation import estimate, simulation
 from tfrl.learning.batch import unroll
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
@@ -90,6 +91,32 @@ def test_a_mixed_action_is_improved_within_its_mask():
     for x, top in (-0.4, 0), (0.4, 1):
         (choice, amount), _ = policy.act({"x": [x], "action_mask": [1, 1, top]})
         assert (choice, amount[0]) == (1 + top, pytest.approx(x, abs=0.12))
+
+
+@pytest.mark.parametrize(
+    ("greedy", "sampled", "acts", "judged"),
+    [(0.3, 0.01, "sampled", 0.01), (0.05, 0.01, "greedy", 0.05), (0.3, 0.2, "greedy", 0.3)],
+)
+def test_a_policy_is_stored_as_sampling_if_only_that_stays_in_the_log(
+    greedy, sampled, acts, judged, tmp_path, monkeypatch
+):
+    def strays(log, world, replayed, seed):
+        assert log.count == 200  # Not only those that are held out.
+        return greedy if replayed.chosen.shape[1] == 1 else sampled
+
+    def judge(log, replayed, seed, is_seen, share):
+        assert (replayed.chosen.shape[1] > 1, share) == (acts == "sampled", judged)
+        numbers = "estimate", "low", "high", "logged_mean", "can_tell", "effective_episodes"
+        return dict.fromkeys(numbers, 1.0) | {"verdict": "unknown"}
+
+    monkeypatch.setattr(estimate, "world_of", lambda log, seed: None)
+    monkeypatch.setattr(simulation, "strays", strays)
+    monkeypatch.setattr(estimate, "estimate", judge)
+    config = tfrl.IQLConfig(data=mostly_wrong(), model=tfrl.GRUConfig(units=4), **TINY)
+    result = tfrl.train(config, run_dir=tmp_path, stop_steps=1)
+    assert result["estimate/sampled"] == (acts == "sampled")
+    for stored in tmp_path, tmp_path / "best":
+        assert tfrl.load_policy(stored).description.acts == acts
 
 
 @pytest.mark.slow

@@ -43,12 +43,11 @@ def on_logs(
     runtime.tune_xla()
     log, left_out = estimate.log_of(steps, np.arange(len(steps.episodes.ends)), seed)
     if is_rule:
-        chosen = replaying.of_rule(policy, log, seed)
+        replayed = replaying.of_rule(policy, log, seed)
     else:
-        chosen = replaying.of_policy(policy, log, seed, explore, target_return)
+        replayed = replaying.of_policy(policy, log, seed, explore, target_return)
     is_seen = prints.is_among(known.get("trained_on", ()), steps)
-    player = replaying.player_of(policy, log, seed, explore, target_return)
-    result = estimate.estimate(log, chosen, player, seed, is_seen)
+    result = estimate.estimate(log, replayed, seed, is_seen)
     if logs.episode_length:
         left_out.append(
             f"Only the {logs.episode_length:,} steps of each episode count. If these were cut from "

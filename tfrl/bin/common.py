@@ -85,7 +85,7 @@ def define_play_flags() -> None:
     flags.DEFINE_bool(
         "explore",
         None,
-        "Samples actions; --noexplore acts greedily. Default: whichever scored better in training.",
+        "Samples actions; --noexplore acts greedily. Default: as the policy's run chose.",
     )
     flags.DEFINE_float("target_return", None, "The return to ask a Decision Transformer for.")
 

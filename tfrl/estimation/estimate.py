@@ -10,6 +10,7 @@ from tfrl.base.errors import DataError
 from tfrl.datasets.sampling import Steps
 from tfrl.estimation import fqe, memory, simulation, support, weighting
 from tfrl.estimation.log import Log
+from tfrl.estimation.replaying import Replayed
 from tfrl.models.actions import Actions
 
 LEAST_EPISODES, MOST_STEPS = 5, 1_000_000
@@ -17,7 +18,7 @@ _RESAMPLES = 1000
 _FEW = 20  # Effective episodes, under which an estimator says nothing.
 _MANY = 200  # From which the doubly robust one leads, since it assumes the least.
 _MOST_UNSUPPORTED = 0.02  # Of the policy's episodes.
-_MOST_STRAYS = 0.1  # Of them. The logger itself gives up to 0.02.
+MOST_STRAYS = 0.1  # Of them. The logger itself gives up to 0.02.
 _LEAST_FOLLOWED = 0.75  # Of them, that the weights must follow to their end.
 _VALUED_DRAWS = 4
 
@@ -52,7 +53,9 @@ class Estimator(NamedTuple):
         return found | {"effective_episodes": self.effective_episodes}
 
 
-def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str]]:
+def log_of(
+    steps: Steps, episodes: np.ndarray, seed: int, most: int = MOST_STEPS
+) -> tuple[Log, list[str]]:
     """Those of `episodes` that can be judged on, and a warning for any that are left out."""
     data, warnings = steps.episodes, []
     which = np.random.default_rng([seed, 0]).permutation(episodes[data.finished[episodes]])
@@ -63,30 +66,37 @@ def log_of(steps: Steps, episodes: np.ndarray, seed: int) -> tuple[Log, list[str
         )
     if unfinished := len(episodes) - len(which):
         warnings.append(f"{unfinished:,} unfinished episodes are left out.")
-    fitting = int((np.cumsum((data.ends - data.starts)[which]) <= MOST_STEPS).sum())
+    fitting = int((np.cumsum((data.ends - data.starts)[which]) <= most).sum())
     if (count := max(fitting, LEAST_EPISODES)) < len(which):
         warnings.append(f"The log is large, so a random {count:,} of its episodes are used.")
     return Log(steps, which[:count]), warnings
 
 
+def world_of(log: Log, seed: int) -> simulation.World:
+    """A model of the log that serves for any policy."""
+    bins = support.Bins(log, log.actions[:, None])
+    return memory.summarize(log, bins, _features(log), seed).as_world()
+
+
 def estimate(
-    log: Log, chosen: np.ndarray, player: simulation.Player | None, seed: int, is_seen: bool
+    log: Log, replayed: Replayed, seed: int, is_seen: bool, strays: float | None = None
 ) -> dict[str, Any]:
-    """`chosen` and `player` are from `replaying`. A policy `is_seen` if it learned from `log`."""
+    """A policy `is_seen` if it learned from `log`. `strays` may be known from a larger log."""
     estimators, unsupported, followed, is_confounded, warnings, as_world = _findings(
-        log, chosen, seed
+        log, replayed.chosen, seed
     )
     robust = estimators.get("doubly_robust")
-    is_robust = robust and (is_confounded or robust.effective_episodes >= _MANY)
-    name = "doubly_robust" if is_robust else "fitted_q"
+    is_ample = robust and robust.effective_episodes >= _MANY
+    name = "doubly_robust" if is_ample or is_confounded else "fitted_q"
     lead, logged = estimators[name], float(log.returns.mean())
     # What follows an action that the log lacks may be as bad or as good as any logged episode.
     margin = min(unsupported, 1.0) * lead.room
     doubts = []
-    # The other estimator's episodes did take the policy's own course.
-    player = None if is_robust else player
-    strays = simulation.strays(log, as_world(), player, chosen, seed) if player else 0
-    if strays > _MOST_STRAYS:
+    if is_ample or not replayed.player:  # Enough logged episodes took the policy's own course.
+        strays = 0.0
+    elif strays is None:
+        strays = simulation.strays(log, as_world(), replayed, seed)
+    if strays > MOST_STRAYS:
         margin = min(unsupported + strays, 1.0) * lead.room
         doubts.append(
             f"In about {strays:.0%} of its episodes, the policy's own actions would give it a "

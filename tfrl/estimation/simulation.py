@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfrl.estimation.log import Log
+from tfrl.estimation.replaying import Replayed
 
-# From the logged rows whose observations are shown, and a state or None, to actions and a state.
-Player = Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]
-
-_POOL, _LONGEST = 16_384, 512
+POOL, _LONGEST = 16_384, 512
 _STEPS, _MOST_EPISODES, _CANDIDATES, _NEAREST = 8000, 300, 4096, 4
 _USUAL = 0.98  # Of the logged episodes, that set how far from the others one may be.
 _SLACK = 0.5  # Standard deviations, within which continuous actions count as the same.
@@ -32,12 +30,14 @@ class World(NamedTuple):
 
 def pool_of(log: Log) -> np.ndarray:
     """The rows that stand for the log. Only so many of an episode's first steps are played."""
-    return np.flatnonzero(log.t < _LONGEST)[:_POOL]
+    return np.flatnonzero(log.t < _LONGEST)[:POOL]
 
 
-def strays(log: Log, world: World, player: Player, chosen: np.ndarray, seed: int) -> float:
+def strays(log: Log, world: World, replayed: Replayed, seed: int) -> float:
     """The share of the policy's episodes that get further from the log than its own episodes do,
-    and there act otherwise than was `chosen` at the nearest logged step."""
+    and there act otherwise than was replayed at the nearest logged step."""
+    chosen, player = replayed
+    assert player
     random, longest = np.random.default_rng([seed, 6]), min(log.t.max() + 1, _LONGEST)
     pool = pool_of(log)
     rows = random.choice(log.starts, np.clip(_STEPS // longest, 50, _MOST_EPISODES))

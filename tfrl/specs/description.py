@@ -44,6 +44,11 @@ class Description:
         default_factory=list
     )  # Versions, when it was exported.
 
+    @property
+    def remembers(self) -> bool:
+        """Whether its state holds more than the last action."""
+        return self.state_size > self.task.action_size
+
     def far_bounds(self) -> list[tuple[Field, np.ndarray, np.ndarray]]:
         """The fields whose ranges are known, each with the values past which it is far outside."""
         found = []

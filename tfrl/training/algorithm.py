@@ -227,8 +227,10 @@ class Algorithm:
     def estimate(self) -> dict[str, float]:
         """The `estimate/` keys of these weights, if it holds episodes out for that."""
         if self._held_out and self._estimated[0] != self.policies.updates:
-            self._estimated = self.policies.updates, (keys := self._held_out.keys(self.policy))
+            keys = self._held_out.keys(self.policy, may_sample=not self._evaluator)
+            self._estimated = self.policies.updates, keys
             if keys and not self._evaluator:
+                self.set_acts("sampled" if keys[held_out.SAMPLED] else "greedy")
                 self._scores = {ESTIMATED: held_out.score(keys)}
                 if self.best:
                     self.best.offer(self._scores[ESTIMATED], lambda: self._copy(with_data=False))

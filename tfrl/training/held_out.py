@@ -1,5 +1,6 @@
 """IQL's estimate of its return, on the episodes that it holds out."""
 
+import functools
 import logging
 from collections.abc import Mapping
 
@@ -13,14 +14,14 @@ from tfrl.training.final_score import readable
 
 MEAN, LOW, HIGH = (f"estimate/episode_reward_{x}" for x in ("mean", "low", "high"))
 LOGGED, VERDICT = "estimate/logged_mean", "estimate/verdict"
-CAN_TELL = "estimate/can_tell"
+CAN_TELL, SAMPLED = "estimate/can_tell", "estimate/sampled"
 _SIGNS = {"better": 1, "unknown": 0, "worse": -1}
 _GROWTH = 3  # Of the iterations between estimates, each of which takes as long as several.
 
 
 class HeldOut:
     def __init__(self, steps: Steps, episodes: np.ndarray, seed: int) -> None:
-        from tfrl.estimation import estimate  # It loads TensorFlow.
+        from tfrl.estimation import estimate, simulation  # They load TensorFlow.
 
         self._seed, self._log = seed, None
         self._is_seen = prints.is_among(steps.task.log["trained_on"][:-1], steps)
@@ -31,6 +32,10 @@ class HeldOut:
             )
         try:
             self._log = estimate.log_of(steps, episodes, seed)[0]
+            # A few episodes all lie far apart, so only many can show that a policy leaves them.
+            every = np.arange(len(steps.episodes.ends))
+            self._sample = estimate.log_of(steps, every, seed, simulation.POOL)[0]
+            self._world = functools.cache(lambda: estimate.world_of(self._sample, seed))
         except DataError:
             logging.getLogger("tfrl").warning(
                 f"The return is not estimated, since that takes {estimate.LEAST_EPISODES} finished "
@@ -40,14 +45,21 @@ class HeldOut:
     def is_due(self, iteration: int) -> bool:
         return iteration > 1 and _GROWTH**40 % iteration == 0
 
-    def keys(self, policy: Policy) -> dict[str, float]:
-        from tfrl.estimation import estimate, replaying
+    def keys(self, policy: Policy, may_sample: bool) -> dict[str, float]:
+        """Of greedy play, unless that leaves the log and sampling does not."""
+        from tfrl.estimation import estimate, replaying, simulation
+
+        def strays_if(explore: bool) -> float:
+            replayed = replaying.of_policy(policy, self._sample, self._seed, explore)
+            return simulation.strays(self._sample, self._world(), replayed, self._seed)
 
         if not self._log:
             return {}
-        given = policy, self._log, self._seed, None, None
-        chosen, player = replaying.of_policy(*given), replaying.player_of(*given)
-        found = estimate.estimate(self._log, chosen, player, self._seed, self._is_seen)
+        explore, strays = False, strays_if(False) if policy.description.remembers else 0.0
+        if may_sample and strays > estimate.MOST_STRAYS >= (fewer := strays_if(True)):
+            explore, strays = True, fewer
+        replayed = replaying.of_policy(policy, self._log, self._seed, explore)
+        found = estimate.estimate(self._log, replayed, self._seed, self._is_seen, strays)
         return {
             MEAN: found["estimate"],
             LOW: found["low"],
@@ -55,6 +67,7 @@ class HeldOut:
             LOGGED: found["logged_mean"],
             VERDICT: _SIGNS[found["verdict"]],
             CAN_TELL: int(found["can_tell"]),
+            SAMPLED: int(explore),
             "estimate/effective_episodes": found["effective_episodes"],
         }
 
@@ -67,7 +80,9 @@ def score(keys: Mapping[str, float]) -> float:
 def in_words(result: Mapping[str, float]) -> str:
     mean, low, high, logged = readable(*(result[key] for key in (MEAN, LOW, HIGH, LOGGED)))
     verdict = {1: "It is better", -1: "It is worse", 0: "Whether it is better is unknown"}
+    way = " It samples its actions, since greedy ones lead out of the log."
     return (
         f"On the held-out episodes, which earned {logged}, the final policy would earn about "
         f"{mean} (95% interval {low} to {high}). {verdict[int(result[VERDICT])]}."
+        f"{way if result.get(SAMPLED) else ''}"
     )
