@@ -116,7 +116,7 @@ def main(home, months=12, steps=2_000_000, seed=0, **settings):
             print(f"{name}: {value}", flush=True)
 
     def judge(run, data):
-        found = tfrl.evaluate(home / run, data=home / data)
+        found = tfrl.evaluate(home / run, data=home / data, explore=False)  # As it is served.
         return {key: found[key] for key in ("verdict", "estimate", "low", "high", "logged_mean")}
 
     # A rule's log, a better policy, and the evidence from months that it has not seen.

@@ -81,6 +81,7 @@ def test_the_tutorials_on_logs_and_production_do_what_they_say(tmp_path):
     shutil.copy(ROOT / "examples/depot.py", tmp_path)
     output = follow(ROOT / "docs/tutorial-logs.md", tmp_path)
     assert "better than the one that made the log" in output, output
+    assert "It samples its actions" in output and "history unlike any" in output, output
     assert "The policy is better: its lead" in output, output
     output = follow(ROOT / "docs/tutorial-production.md", tmp_path)
     assert "No input differs" in output and re.search("- Sold: .* another unit", output), output

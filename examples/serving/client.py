@@ -4,6 +4,7 @@ python examples/serving/client.py [http://localhost:8501/v1/models/demo]
 """
 
 import json
+import random
 import sys
 import urllib.request
 
@@ -19,13 +20,16 @@ def call(path, body=None):
 
 predict = f"/versions/{call('/metadata')['model_spec']['version']}:predict"  # Stay on one version.
 about = json.loads(call(predict, {"signature_name": "describe", "inputs": [True]})["outputs"][0])
+signature = "sample" if about.get("acts") == "sampled" else "serving_default"  # As its run chose.
 row = {"reward": 0.0, "is_first": True, "state": [0.0] * about["state_size"]}
 
 env = gymnasium.make("CartPole-v1")
 (obs, _), total, done = env.reset(seed=0), 0.0, False
 while not done:
     row["obs"] = obs[::2].tolist()  # tfrl/StatelessCartPole-v0 hides the two velocities.
-    (answer,) = call(predict, {"instances": [row]})["predictions"]
+    if signature == "sample":
+        row["noise"] = [random.random() for _ in range(about["noise_size"])]
+    (answer,) = call(predict, {"signature_name": signature, "instances": [row]})["predictions"]
     obs, reward, terminated, truncated, _ = env.step(answer["action"])
     row = {"reward": reward, "is_first": False, "state": answer["next_state"]}
     total, done = total + reward, terminated or truncated

@@ -7,6 +7,7 @@ import tfrl
 from tests.offline.tasks import Match, log_of, random_log
 from tfrl.datasets.sampling import FragmentSampler, Steps
 from tfrl.specs.task import Task
+from tfrl.training import setup
 
 
 def test_fragments_read_on_through_episodes_as_a_workers_do():
@@ -68,6 +69,15 @@ def test_a_memory_is_cloned_across_fragments(model, low, high):
     assert low <= score <= high
     assert np.isnan(last["episode_reward_mean"])
     assert (last["holdout_loss"] < min(first["holdout_loss"], 0.05)) == (model == "gru")
+
+
+@pytest.mark.parametrize(("settings", "is_separate"), [({}, True), ({"gamma": 0.99}, False)])
+def test_ppo_shares_a_clones_layers_only_if_it_can_use_its_value(settings, is_separate, tmp_path):
+    data = log_of(Match(), lambda seen, _: int(seen[-1][0] > 0), 10)
+    with tfrl.BCConfig(data=data, seed=0).build() as clone:
+        path = clone.save(tmp_path / "clone")
+    with setup.start_from(path, tfrl.PPOConfig(env=Match, **settings)) as algo:
+        assert algo.config.separate_critic == is_separate
 
 
 @pytest.mark.thorough

@@ -12,7 +12,7 @@ from tests.helpers import cli, shake
 from tests.offline.tasks import Match, always_right, log_of, random_log
 from tfrl.datasets import prints
 from tfrl.datasets.sampling import Steps
-from tfrl.estimation import replaying, support
+from tfrl.estimation import replaying, simulation, support
 from tfrl.estimation.log import Log
 from tfrl.estimation.weighting import Weighting
 from tfrl.specs.task import Task
@@ -207,6 +207,26 @@ def test_an_action_that_the_log_lacks_in_some_states_gives_unknown():
     assert case.truth < case.logged - 3
     assert result["verdict"] == "unknown"
     assert "has no example of" in result["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("share", "distance", "low", "high"), [(1, 9, 0.9, 1), (0.05, 9, 0, 0.09), (1, 0, 0, 0)]
+)
+def test_a_sampling_policy_strays_if_a_rare_action_becomes_its_habit(share, distance, low, high):
+    """In the log it takes 1 once in twenty times, and on its own in `share` of its steps."""
+    random, zeros = np.random.default_rng(0), np.zeros(2000)
+    data = tfrl.Episodes.from_arrays(zeros[:, None], [0, 1] * 1000, zeros, episode_length=200)
+    chosen = np.float32(random.random((2000, 64, 1)) < 0.05)
+
+    def play(rows, state):
+        return np.float32(random.random((len(rows), 1)) < share), None
+
+    def step(rows, t, actions, state):
+        return np.zeros((len(rows), 1)), np.full((len(rows), 1), float(distance)), None
+
+    world = simulation.World(zeros[:, None], zeros[:, None], step)
+    found = simulation.strays(whole(data), world, replaying.Replayed(chosen, play), 0)
+    assert low <= found <= high
 
 
 @pytest.mark.slow

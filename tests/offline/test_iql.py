@@ -1,3 +1,5 @@
+from unittest import mock
+
 import gymnasium
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import tfrl
 from tests.helpers import same_weights
 from tests.offline.tasks import Match, log_of, random_log
 from tfrl.datasets.sampling import UNKNOWN, FragmentSampler, Steps
-from tfrl.estimation import estimate, simulation
+from tfrl.estimation import estimate, memory, simulation
 from tfrl.learning.batch import unroll
 from tfrl.specs.fragment import Fragment
 from tfrl.specs.task import Task
@@ -109,7 +111,7 @@ def test_a_policy_is_stored_as_sampling_if_only_that_stays_in_the_log(
         numbers = "estimate", "low", "high", "logged_mean", "can_tell", "effective_episodes"
         return dict.fromkeys(numbers, 1.0) | {"verdict": "unknown"}
 
-    monkeypatch.setattr(estimate, "world_of", lambda log, seed: None)
+    monkeypatch.setattr(memory, "summarize", lambda *_: mock.Mock())
     monkeypatch.setattr(simulation, "strays", strays)
     monkeypatch.setattr(estimate, "estimate", judge)
     config = tfrl.IQLConfig(data=mostly_wrong(), model=tfrl.GRUConfig(units=4), **TINY)

@@ -72,7 +72,7 @@ def evaluate(
       wrappers: Replaces the wrappers used in training, which otherwise apply to `env` too.
       seed: Episode `i` is reset with `seed + i`.
       explore: True samples actions, and False acts greedily. By default, the policy acts in the
-        way that scored better in its run.
+        way that its run chose.
       target_return: The return to ask a Decision Transformer for.
       max_steps: Cuts off an episode after this many steps.
       video: A `.gif` or `.mp4` file to record the episodes in.

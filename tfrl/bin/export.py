@@ -23,12 +23,11 @@ def define_flags() -> None:
 def main() -> None:
     policy, export_dir = common.required("policy"), common.required("export_dir")
     version = tfrl.export(policy, export_dir, common.FLAGS.format, force=common.FLAGS.force)
-    newest = layout.find(version) or layout.find_team(version)[0]
+    about = layout.description(layout.find(version) or layout.find_team(version)[0])
     print(f"Exported {version}")
-    print(
-        common.printable(f"It is {origin.in_words(layout.description(newest).origin)}."),
-        file=sys.stderr,
-    )
+    way = " Its run chose to sample, so a client of your own should call the `sample` signature."
+    words = f"It is {origin.in_words(about.origin)}.{way if about.acts == 'sampled' else ''}"
+    print(common.printable(words), file=sys.stderr)
 
 
 def run() -> None:

@@ -62,7 +62,9 @@ def started_from(config: Config, stored: Mapping[str, Any], is_team: bool) -> Co
         values["model"] = resolve_model(old.model, may_import=False)
     if config.needs_returns and old.needs_returns:
         values |= {key: stored[key] for key in sizes.DT_SIZES}
-    if isinstance(config, PolicyGradientSettings) and "critic_keys" not in given:
+    # A clone's value has a fixed discount. Learning another in shared layers can undo the policy.
+    is_relearned = old.offline and not old.has_critic and "gamma" not in given
+    if isinstance(config, PolicyGradientSettings) and not (is_relearned or "critic_keys" in given):
         values["separate_critic"] = old.has_critic  # The value is carried over too.
     if isinstance(config, TwinCritics):  # An untrained critic would undo the policy.
         values["critic_warmup"] = 0 if old.algo == config.algo else 2000

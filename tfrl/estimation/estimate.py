@@ -72,10 +72,13 @@ def log_of(
     return Log(steps, which[:count]), warnings
 
 
-def world_of(log: Log, seed: int) -> simulation.World:
-    """A model of the log that serves for any policy."""
+def world_of(steps: Steps, seed: int) -> tuple[Log, simulation.World]:
+    """A sample of all episodes, and a model of it that serves for any policy."""
+    lengths = steps.episodes.ends - steps.episodes.starts
+    most = min(simulation.steps_to_fill_the_pool(lengths), MOST_STEPS)
+    log = log_of(steps, np.arange(len(lengths)), seed, most)[0]
     bins = support.Bins(log, log.actions[:, None])
-    return memory.summarize(log, bins, _features(log), seed).as_world()
+    return log, memory.summarize(log, bins, _features(log), seed).as_world()
 
 
 def estimate(

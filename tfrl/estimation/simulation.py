@@ -14,7 +14,7 @@ import numpy as np
 from tfrl.estimation.log import Log
 from tfrl.estimation.replaying import Replayed
 
-POOL, _LONGEST = 16_384, 512
+_POOL, _LONGEST = 16_384, 512
 _STEPS, _MOST_EPISODES, _CANDIDATES, _NEAREST = 8000, 300, 4096, 4
 _USUAL = 0.98  # Of the logged episodes, that set how far from the others one may be.
 _SLACK = 0.5  # Standard deviations, within which continuous actions count as the same.
@@ -28,14 +28,18 @@ class World(NamedTuple):
     step: Callable[[np.ndarray, int, np.ndarray, Any], tuple[np.ndarray, np.ndarray, Any]]
 
 
+def steps_to_fill_the_pool(lengths: np.ndarray) -> int:
+    return int(_POOL * lengths.sum() / np.minimum(lengths, _LONGEST).sum())
+
+
 def pool_of(log: Log) -> np.ndarray:
     """The rows that stand for the log. Only so many of an episode's first steps are played."""
-    return np.flatnonzero(log.t < _LONGEST)[:POOL]
+    return np.flatnonzero(log.t < _LONGEST)[:_POOL]
 
 
 def strays(log: Log, world: World, replayed: Replayed, seed: int) -> float:
     """The share of the policy's episodes that get further from the log than its own episodes do,
-    and there act otherwise than was replayed at the nearest logged step."""
+    and there act otherwise than was replayed at the nearest logged step, by more than chance."""
     chosen, player = replayed
     assert player
     random, longest = np.random.default_rng([seed, 6]), min(log.t.max() + 1, _LONGEST)
@@ -45,13 +49,18 @@ def strays(log: Log, world: World, replayed: Replayed, seed: int) -> float:
     usual, slack = _usual(log.episode[pool], world.memories), _SLACK * log.actions.std(0)
     slack[: len(log.task.counts)] = 0  # Choices.
     own = hidden = None
+    odd, noise = np.zeros((2, len(rows), len(slack)))  # Summed over an episode's far steps.
     for t in range(longest):
         actions, own = player(rows, own)
         outcomes, memories, hidden = world.step(rows, t, actions, hidden)
         distances = _distances(memories, world.memories)
-        nearest = chosen[pool[distances.argmin(1)]]
-        is_same = (np.abs(nearest - actions[:, None]) <= slack).any(1).all(1)
-        has_strayed |= goes_on & ~is_same & (distances.min(1) > usual + _ROUNDING)
+        is_far = (goes_on & (distances.min(1) > usual + _ROUNDING))[:, None]
+        draws = chosen[pool[distances.argmin(1)]]  # [B, D, action_size]
+        # How often the draws agree with each other, and with this action. Greedy ones always do.
+        expected = (np.abs(draws[:, :, None] - draws[:, None]) <= slack).mean((1, 2))
+        odd += is_far * (expected - (np.abs(draws - actions[:, None]) <= slack).mean(1))
+        noise += is_far * expected * (1 - expected)
+        has_strayed |= (odd >= 1 + np.sqrt(noise)).any(1)
         alike = pool[_alike(outcomes, world.outcomes, random)]
         if not (goes_on := goes_on & ~log.is_last[alike]).any():
             break

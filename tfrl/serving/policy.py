@@ -84,7 +84,7 @@ class Policy:
           reward: The reward for the last action. It is needed with `model.use_prev_reward`, by a
             Decision Transformer, and to learn from a decision log.
           explore: True samples the action, and False takes the most likely one. By default, the
-            policy acts in the way that scored better in its run (`description.acts`).
+            policy acts in the way that its run chose (`description.acts`).
           prev_action: The action that was really applied, if it differs from the last call's.
           prev_prob: The probability with which you chose that action, for a decision log.
           target_return: The return to ask a Decision Transformer for.
@@ -192,6 +192,11 @@ class Policy:
             raise ConfigError("`as_keras` needs a policy from a SavedModel, a run or a checkpoint.")
         from tfrl.serving.keras_layer import PolicyLayer
 
+        if self.description.acts == "sampled":
+            logging.getLogger("tfrl").warning(
+                "This policy's run chose to sample its actions, but the layer acts greedily. "
+                "Evaluate it with explore=False before you rely on it."
+            )
         return PolicyLayer(self.description, self._graph())
 
     def _answer(

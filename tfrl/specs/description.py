@@ -28,7 +28,7 @@ class Description:
     extra_inputs: dict[str, float]  # Further float32 `[B]` inputs, with their defaults.
     return_range: list[float] | None = None  # Of the data that a Decision Transformer learned.
     algo: str
-    acts: Acts = "greedy"  # How it plays unless it is told: whichever scored better.
+    acts: Acts = "greedy"  # How it plays unless it is told, as its run chose.
     env: str | None = None  # A Gymnasium id, never anything to import.
     env_name: str | None = None  # As the run named it. It is only ever compared.
     # Here and in `wrappers`, a marker stands for each value that was withheld.

@@ -226,16 +226,19 @@ class Algorithm:
 
     def estimate(self) -> dict[str, float]:
         """The `estimate/` keys of these weights, if it holds episodes out for that."""
-        if self._held_out and self._estimated[0] != self.policies.updates:
-            keys = self._held_out.keys(self.policy, may_sample=not self._evaluator)
+        updates, keys = self._estimated
+        was_sampled, is_sampled = bool(keys.get(held_out.SAMPLED)), self._acts == "sampled"
+        if self._held_out and (updates, was_sampled) != (self.policies.updates, is_sampled):
+            keys = self._held_out.keys(self.policy, may_choose=not self._evaluator)
             self._estimated = self.policies.updates, keys
             if keys and not self._evaluator:
-                self.set_acts("sampled" if keys[held_out.SAMPLED] else "greedy")
+                if keys[held_out.SAMPLED] != is_sampled:
+                    self.set_acts("greedy" if is_sampled else "sampled")
                 self._scores = {ESTIMATED: held_out.score(keys)}
                 if self.best:
                     self.best.offer(self._scores[ESTIMATED], lambda: self._copy(with_data=False))
                     self.best.write()
-        return self._estimated[1]
+        return keys
 
     def _new_evaluator(self, policy: Any, cleanup: contextlib.ExitStack) -> Evaluator:
         kind = TeamEvaluator if self.team else Evaluator

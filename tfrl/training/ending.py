@@ -111,12 +111,12 @@ class Ending:
 
     def _end(self, score: final_score.Score | None, final: dict[str, float]) -> dict[str, float]:
         self._cleanup.enter_context(self._algorithm.lock)  # A learner thread waits.
+        if score:
+            self._algorithm.set_acts(score.acts)
         final = final | self._algorithm.estimate()
         self.has_ended, self._algorithm.final = True, final
         if final.get(final_score.KEPT) == -1:
             _log.warning("The final policy does not keep its limits.")
-        if score:
-            self._algorithm.set_acts(score.acts)
         if score and score.seen:
             self._algorithm.inputs.take_play(score.seen)
         return final

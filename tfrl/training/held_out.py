@@ -10,6 +10,7 @@ from tfrl.base.errors import DataError
 from tfrl.datasets import prints
 from tfrl.datasets.sampling import Steps
 from tfrl.serving.policy import Policy
+from tfrl.training.final_score import MEAN as FINAL_SCORE
 from tfrl.training.final_score import readable
 
 MEAN, LOW, HIGH = (f"estimate/episode_reward_{x}" for x in ("mean", "low", "high"))
@@ -21,9 +22,11 @@ _GROWTH = 3  # Of the iterations between estimates, each of which takes as long 
 
 class HeldOut:
     def __init__(self, steps: Steps, episodes: np.ndarray, seed: int) -> None:
-        from tfrl.estimation import estimate, simulation  # They load TensorFlow.
+        from tfrl.estimation import estimate  # It loads TensorFlow.
 
         self._seed, self._log = seed, None
+        # A few episodes all lie far apart, so only many can show that a policy leaves them.
+        self._world = functools.cache(lambda: estimate.world_of(steps, seed))
         self._is_seen = prints.is_among(steps.task.log["trained_on"][:-1], steps)
         if self._is_seen:
             logging.getLogger("tfrl").warning(
@@ -32,10 +35,6 @@ class HeldOut:
             )
         try:
             self._log = estimate.log_of(steps, episodes, seed)[0]
-            # A few episodes all lie far apart, so only many can show that a policy leaves them.
-            every = np.arange(len(steps.episodes.ends))
-            self._sample = estimate.log_of(steps, every, seed, simulation.POOL)[0]
-            self._world = functools.cache(lambda: estimate.world_of(self._sample, seed))
         except DataError:
             logging.getLogger("tfrl").warning(
                 f"The return is not estimated, since that takes {estimate.LEAST_EPISODES} finished "
@@ -45,17 +44,22 @@ class HeldOut:
     def is_due(self, iteration: int) -> bool:
         return iteration > 1 and _GROWTH**40 % iteration == 0
 
-    def keys(self, policy: Policy, may_sample: bool) -> dict[str, float]:
-        """Of greedy play, unless that leaves the log and sampling does not."""
+    def keys(self, policy: Policy, may_choose: bool) -> dict[str, float]:
+        """If it `may_choose`, of greedy play, unless only sampling stays within the log."""
         from tfrl.estimation import estimate, replaying, simulation
 
         def strays_if(explore: bool) -> float:
-            replayed = replaying.of_policy(policy, self._sample, self._seed, explore)
-            return simulation.strays(self._sample, self._world(), replayed, self._seed)
+            log, world = self._world()
+            replayed = replaying.of_policy(policy, log, self._seed, explore)
+            return simulation.strays(log, world, replayed, self._seed)
 
         if not self._log:
             return {}
-        explore, strays = False, strays_if(False) if policy.description.remembers else 0.0
+        about = policy.description
+        explore = about.acts == "sampled" and not may_choose
+        strays = strays_if(explore) if about.remembers else 0.0
+        # The noise of a continuous action is not the log's, but a floor for going on online.
+        may_sample = may_choose and not about.task.continuous
         if may_sample and strays > estimate.MOST_STRAYS >= (fewer := strays_if(True)):
             explore, strays = True, fewer
         replayed = replaying.of_policy(policy, self._log, self._seed, explore)
@@ -80,9 +84,9 @@ def score(keys: Mapping[str, float]) -> float:
 def in_words(result: Mapping[str, float]) -> str:
     mean, low, high, logged = readable(*(result[key] for key in (MEAN, LOW, HIGH, LOGGED)))
     verdict = {1: "It is better", -1: "It is worse", 0: "Whether it is better is unknown"}
-    way = " It samples its actions, since greedy ones lead out of the log."
+    is_chosen = result.get(SAMPLED) and FINAL_SCORE not in result
+    way = " It samples its actions, since greedy ones lead out of the log." if is_chosen else ""
     return (
         f"On the held-out episodes, which earned {logged}, the final policy would earn about "
-        f"{mean} (95% interval {low} to {high}). {verdict[int(result[VERDICT])]}."
-        f"{way if result.get(SAMPLED) else ''}"
+        f"{mean} (95% interval {low} to {high}). {verdict[int(result[VERDICT])]}.{way}"
     )
