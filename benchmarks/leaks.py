@@ -136,7 +136,7 @@ def long_run(name, seconds=600):
             result = results[-1] if results else {}
             now = result.get("time_total_s", 0)
             healthy, restarts = (result.get(key) for key in HEALTH)
-            if healthy != 2 or restarts < len(killed):
+            if healthy != 2 or restarts < len(killed) or now > seconds - 10:  # Then workers end.
                 continue
             if due and now > due[0]:
                 due.pop(0)

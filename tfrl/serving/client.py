@@ -20,6 +20,7 @@ from tfrl.specs.description import Description
 # 64 bits and its mark's 32, in parts small enough for float32. The mark is a checksum of the
 # description, which differs if the version's number has been given to other weights.
 _SHIFTS = (80, 64, 48, 32, 16, 0)
+_REUSED = "Its number now belongs to another model."
 
 
 class NotServedError(CheckpointError):
@@ -143,7 +144,8 @@ class RemotePolicy(Policy):
         about, version = served.description, served.version or 0
         has_memory = any(len(x[1]) > about.task.action_size for x in group.values())
         if has_memory and old <= version and old not in about.withdrawn:
-            raise _gone(old, f"The server has moved on to version {version}.")
+            moved = f"The server has moved on to version {version}."
+            raise _gone(old, _REUSED if old == version else moved)
         if old not in self._moved:
             self._moved.add(old)
             logging.getLogger("tfrl").warning(
@@ -173,7 +175,7 @@ class RemotePolicy(Policy):
             text = self._server.describe(version)
             known = self._known[version] = zlib.crc32(text), text
         if mark not in (None, known[0]):
-            raise NotServedError("Its number now belongs to another model.")
+            raise NotServedError(_REUSED)
         return known[0], self._policy(version, known[1])
 
     def _parsed(self, text: bytes) -> tuple[int, int]:
