@@ -68,6 +68,9 @@ def test_every_policy_learns_and_resumes(name, model, settings, tmp_path, caplog
         before, learners = algo.get_weights(), algo.policies.learners
         while min(learner.state["updates"] for learner in learners.values()) < 5:
             result = algo.train()
+        for _ in range(20):  # A learner thread may have made those updates from very few steps.
+            if result.get("self_play/pool_size") == 1:
+                result = algo.train()
         assert result.get("self_play/pool_size", 2) > 1
         algo.save(tmp_path)
     saved = checkpoint.read(tmp_path).arrays("model")

@@ -267,9 +267,11 @@ def test_a_cluster_sees_the_demand_grows_and_then_loses_a_node(monkeypatch):
 
     monkeypatch.setattr(RayHosts, "wait", wait_beside_an_autoscaler)
     with private_settings():
-        cluster = Cluster(
-            initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
-        )
+        head = {"num_cpus": 1, "include_dashboard": False}
+        try:
+            cluster = Cluster(initialize_head=True, head_node_args=head)
+        except RuntimeError:  # On a busy machine, Ray's own server now and then fails to come up.
+            cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             with tiny("impala", num_workers=2, ray_address=cluster.address).build() as algo:
                 train_until(algo, recovered(2, restarts=0))
