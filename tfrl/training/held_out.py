@@ -10,8 +10,7 @@ from tfrl.base.errors import DataError
 from tfrl.datasets import prints
 from tfrl.datasets.sampling import Steps
 from tfrl.serving.policy import Policy
-from tfrl.training.final_score import MEAN as FINAL_SCORE
-from tfrl.training.final_score import readable
+from tfrl.training import final_score
 
 MEAN, LOW, HIGH = (f"estimate/episode_reward_{x}" for x in ("mean", "low", "high"))
 LOGGED, VERDICT = "estimate/logged_mean", "estimate/verdict"
@@ -82,9 +81,11 @@ def score(keys: Mapping[str, float]) -> float:
 
 
 def in_words(result: Mapping[str, float]) -> str:
-    mean, low, high, logged = readable(*(result[key] for key in (MEAN, LOW, HIGH, LOGGED)))
+    mean, low, high, logged = final_score.readable(
+        *(result[key] for key in (MEAN, LOW, HIGH, LOGGED))
+    )
     verdict = {1: "It is better", -1: "It is worse", 0: "Whether it is better is unknown"}
-    is_chosen = result.get(SAMPLED) and FINAL_SCORE not in result
+    is_chosen = result.get(SAMPLED) and final_score.MEAN not in result
     way = " It samples its actions, since greedy ones lead out of the log." if is_chosen else ""
     return (
         f"On the held-out episodes, which earned {logged}, the final policy would earn about "
